@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import quant_exl3_kernels as kernels
 import torch
+
+import quant_exl3_kernels as kernels
 
 LLAMA_8B = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 COLD_BYTES = 200e6

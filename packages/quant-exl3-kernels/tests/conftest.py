@@ -1,4 +1,5 @@
 import pytest
+
 import quant_exl3_kernels as kernels
 
 

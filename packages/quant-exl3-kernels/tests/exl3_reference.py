@@ -2,8 +2,9 @@
 
 import functools
 
-import quant_exl3_kernels as kernels
 import torch
+
+import quant_exl3_kernels as kernels
 
 FORMS = [(bits, book) for bits in kernels.RATES for book in kernels.CODEBOOKS if bits % 1 == 0 or book == "mul1"]
 POSITION = torch.arange(256)

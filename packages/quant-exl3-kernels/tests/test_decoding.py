@@ -2,10 +2,11 @@ from pathlib import Path
 
 import exl3_reference as reference
 import pytest
-import quant_exl3_kernels as kernels
 import torch
 from exl3_reference import FORMS, error, noise, random_weight
 from safetensors.torch import load_file
+
+import quant_exl3_kernels as kernels
 
 VECTORS = load_file(Path(__file__).parent / "fixtures" / "vectors.safetensors")
 

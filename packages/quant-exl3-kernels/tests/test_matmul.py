@@ -2,9 +2,10 @@ import random
 
 import exl3_reference as reference
 import pytest
-import quant_exl3_kernels as kernels
 import torch
 from exl3_reference import FORMS, error, noise, random_weight
+
+import quant_exl3_kernels as kernels
 
 LIMIT = {torch.float16: 1e-3, torch.bfloat16: 4e-3, torch.float32: 1e-3}
 
@@ -25,7 +26,7 @@ def test_every_rate_and_codebook(device, bits, codebook):
 @pytest.mark.parametrize("dtype", LIMIT)
 def test_row_counts_around_every_tile_edge(device, dtype):
     weight = random_weight(200, 130, device=device)
-    for rows in (1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257, 1025):
+    for rows in (1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 192, 255, 256, 257, 1025):
         check(noise(rows, 200, seed=rows).to(device, dtype), weight)
 
 
@@ -152,7 +153,11 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             kernels.Weight(**stored | change)
-    for x, message in [(noise(1, 64), "must be 128"), (noise(1, 128).double(), "float64"), (noise(1, 128).to("meta"), "on meta")]:
+    for x, message in [
+        (noise(1, 64), "must be 128"),
+        (noise(1, 128).double(), "float64"),
+        (noise(1, 128).to("meta"), "on meta"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=message):
             kernels.linear(x, good)
 

@@ -1,8 +1,9 @@
 import exl3_reference as reference
 import pytest
-import quant_exl3_kernels as kernels
 import torch
 from exl3_reference import FORMS, noise
+
+import quant_exl3_kernels as kernels
 
 
 def searched(targets, bits, codebook, device):

@@ -8,9 +8,10 @@ namespace exl3::cpu {
 
 // One Viterbi step over all 65536 states. With A bits added at this position and B at the next, a
 // state is (h: B bits, mid, lo: A bits); it leaves node (h, mid) and enters node (mid, lo).
-// `floor` is subtracted from every new cost, and the least new cost is returned.
-using IntStep = int (*)(const uint16_t* from, uint16_t* to, const int16_t* table, int target, int floor);
-using FloatStep = float (*)(const float* from, float* to, const float* table, float target, float floor);
+// `floor` is subtracted from every new cost, and the least new cost is returned. `next_row` is
+// where the following step will write; it has left the cache, and is fetched meanwhile.
+using IntStep = int (*)(const uint16_t* from, uint16_t* to, const uint16_t* next_row, const int16_t* table, int target, int floor);
+using FloatStep = float (*)(const float* from, float* to, const float* next_row, const float* table, float target, float floor);
 
 constexpr float kIntValueScale = 8192.0f;  // codebook values and targets as int16
 constexpr float kIntCostScale = 2048.0f;   // their squared difference after a rounding high multiply

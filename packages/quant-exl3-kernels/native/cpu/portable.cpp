@@ -8,7 +8,7 @@ namespace exl3::cpu {
 namespace {
 
 template <int A, int B>
-float float_step(const float* from, float* to, const float* table, float target, float floor) {
+float float_step(const float* from, float* to, const float*, const float* table, float target, float floor) {
     float least[kFloatGroup];
     std::fill_n(least, kFloatGroup, 1e30f);
     for (int node = 0; node < kStates >> B; node += kFloatGroup) {

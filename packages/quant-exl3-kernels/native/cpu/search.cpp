@@ -48,17 +48,25 @@ struct FloatCosts {
     }
 };
 
-// The codebook in the order that a step reads it.
-template <class Costs>
-const typename Costs::Value* step_table(Codebook codebook, int a, int b, int lanes) {
+// The trace back reads all states that enter one node.
+struct TraceOrder {
+    using Value = float;
+
+    static Value value(float x) { return x; }
+    static int slot(int state, int, int b, int) { return (state << b & 0xFFFF) | state >> (16 - b); }
+};
+
+// The codebook in the order that a step, or the trace back, reads it.
+template <class Order>
+const typename Order::Value* ordered_table(Codebook codebook, int a, int b, int lanes) {
     static std::mutex mutex;
-    static std::map<std::tuple<Codebook, int, int, int>, Aligned<typename Costs::Value>> tables;
+    static std::map<std::tuple<Codebook, int, int, int>, Aligned<typename Order::Value>> tables;
     const std::lock_guard<std::mutex> lock(mutex);
     const auto [entry, is_new] = tables.try_emplace({codebook, a, b, lanes}, kStates);
     auto* table = entry->second.data();
     const float* values = codebook_values(codebook);
     if (is_new)
-        for (int state = 0; state < kStates; ++state) table[Costs::slot(state, a, b, lanes)] = Costs::value(values[state]);
+        for (int state = 0; state < kStates; ++state) table[Order::slot(state, a, b, lanes)] = Order::value(values[state]);
     return table;
 }
 
@@ -71,11 +79,12 @@ public:
         : half_bits_(half_bits),
           nodes_(kStates >> half_bits / 2),
           values_(codebook_values(codebook)),
-          history_(size_t{kTileWeights + 1} * nodes_) {
+          history_(size_t{kTileWeights + 2} * nodes_) {
         for (int parity = 0; parity < 2; ++parity) {
             const int a = new_bits(half_bits, parity), b = new_bits(half_bits, parity + 1);
             steps_[parity] = Costs::step(kernels, a, b);
-            tables_[parity] = step_table<Costs>(codebook, a, b, kernels.lanes);
+            tables_[parity] = ordered_table<Costs>(codebook, a, b, kernels.lanes);
+            entering_[parity] = ordered_table<TraceOrder>(codebook, a, b, 0);
         }
     }
 
@@ -83,13 +92,12 @@ public:
         for (int i = 0; i < kTileWeights; ++i) targets_[i] = std::fmin(std::fmax(targets[i], -kTargetLimit), kTargetLimit);
         warm_up();
         advance();
-        const Cost* last = costs(kTileWeights);
-        const int seam = trace(static_cast<int>(std::min_element(last, last + nodes_) - last), states);
-        if (trace(seam, states) != seam) {
+        const int seam = trace(cheapest_end(), states, false);
+        if (trace(seam, states, true) != seam) {
             std::fill_n(costs(0), nodes_, Costs::kUnreachable);
             costs(0)[seam] = 0;
             advance();
-            trace(seam, states);
+            trace(seam, states, false);
         }
         // States are derived from their new bits, so they form a ring even if costs saturated.
         unsigned state = states[kTileWeights - 1];
@@ -107,7 +115,7 @@ private:
 
     Cost step(int position, const Cost* from, Cost* to, Cost floor) const {
         const int parity = position & 1;
-        return static_cast<Cost>(steps_[parity](from, to, tables_[parity], Costs::value(targets_[position]), floor));
+        return static_cast<Cost>(steps_[parity](from, to, to + nodes_, tables_[parity], Costs::value(targets_[position]), floor));
     }
 
     void warm_up() {  // an even number of steps, so that it ends in costs(0)
@@ -120,25 +128,35 @@ private:
     void advance() {
         Cost floor = 0;
         for (int i = 0; i < kTileWeights; ++i) floor = step(i, costs(i), costs(i + 1), floor);
+        least_at_end_ = floor;
     }
 
-    // Follows the best path into `node` at the end, and returns its first node.
-    int trace(int node, uint16_t* states) const {
+    int cheapest_end() const {
+        const Cost* last = costs(kTileWeights);
+        return static_cast<int>(std::find(last, last + nodes_, least_at_end_) - last);
+    }
+
+    // Follows the best path into `node` at the end, and returns its first node. If `states` holds
+    // another path of the same pass, the two are equal from where they first meet.
+    int trace(int node, uint16_t* states, bool may_merge) const {
         for (int i = kTileWeights - 1; i >= 0; --i) {
             const int a = new_bits(half_bits_, i), b = new_bits(half_bits_, i + 1);
-            const Cost* before = costs(i);
+            const Cost* before = costs(i) + (node >> a);
+            const float* values = entering_[i & 1] + (node << b);
             float least = std::numeric_limits<float>::infinity();
-            int best = node;
-            for (int state = node; state < kStates; state += kStates >> b) {
-                const float miss = values_[state] - targets_[i];
-                const float cost = before[state >> a] + Costs::kCostScale * miss * miss;
-                best = cost < least ? state : best;
+            int best = 0;
+            for (int h = 0; h < 1 << b; ++h) {
+                const float miss = values[h] - targets_[i];
+                const float cost = before[h << (16 - a - b)] + Costs::kCostScale * miss * miss;
+                best = cost < least ? h : best;
                 least = std::min(cost, least);
             }
-            states[i] = static_cast<uint16_t>(best);
-            node = best >> a;
+            const int state = best << (16 - b) | node;
+            if (may_merge && states[i] == state) break;
+            states[i] = static_cast<uint16_t>(state);
+            node = state >> a;
         }
-        return node;
+        return states[0] >> new_bits(half_bits_, 0);
     }
 
     int half_bits_;
@@ -147,6 +165,8 @@ private:
     Aligned<Cost> history_;
     typename Costs::Step steps_[2];
     const typename Costs::Value* tables_[2];
+    const float* entering_[2];
+    Cost least_at_end_{};
     float targets_[kTileWeights];
 };
 

@@ -6,7 +6,13 @@
 namespace exl3::cpu {
 namespace {
 
-// Writes `group` vectors, one per `lo` with lanes over `mid`, in node order. Shuffles stay inside
+template <int kBytes>
+EXL3_INLINE void prefetch(const void* at) {
+    EXL3_UNROLL
+    for (int byte = 0; byte < kBytes; byte += 64) _mm_prefetch(static_cast<const char*>(at) + byte, _MM_HINT_T1);
+}
+
+// Writes `kGroup` vectors, one per `lo` with lanes over `mid`, in node order. Shuffles stay inside
 // 128-bit parts, and the parts are stored one by one.
 template <int A, int kGroup>
 EXL3_INLINE void store_nodes(Simd::Int (&costs)[kGroup], uint16_t* to) {
@@ -27,13 +33,14 @@ EXL3_INLINE void store_nodes(Simd::Int (&costs)[kGroup], uint16_t* to) {
 
 // Four instructions per vector of candidates: subtract, square, add, min.
 template <int A, int B, bool kSaturate>
-int int_step_with(const uint16_t* from, uint16_t* to, const int16_t* table, int target, int floor) {
+int int_step_with(const uint16_t* from, uint16_t* to, const uint16_t* next_row, const int16_t* table, int target, int floor) {
     constexpr int kShorts = 2 * Simd::kLanes, kMids = 1 << (16 - A - B);
     constexpr int kGroup = (1 << A) < kIntGroup ? 1 << A : kIntGroup;
     const Simd::Int wanted = Simd::all16(target), drop = Simd::all16(floor);
     Simd::Int least = Simd::all16(-1);
     for (int mid = 0; mid < kMids; mid += kShorts) {
         for (int lo = 0; lo < 1 << A; lo += kGroup) {
+            prefetch<kGroup * kShorts * 2>(next_row + (mid << A) + lo * kShorts);
             Simd::Int best[kGroup];
             EXL3_UNROLL
             for (int h = 0; h < 1 << B; ++h, table += kGroup * kShorts) {
@@ -61,18 +68,19 @@ int int_step_with(const uint16_t* from, uint16_t* to, const int16_t* table, int 
 // The plain subtraction runs on more ports. It wraps at a distance of 4, but for a target within
 // +-2 a wrapped miss still exceeds 2, which is too costly to be chosen.
 template <int A, int B>
-int int_step(const uint16_t* from, uint16_t* to, const int16_t* table, int target, int floor) {
+int int_step(const uint16_t* from, uint16_t* to, const uint16_t* next_row, const int16_t* table, int target, int floor) {
     const bool large = target > 2 * kIntValueScale || target < -2 * kIntValueScale;
-    return (large ? int_step_with<A, B, true> : int_step_with<A, B, false>)(from, to, table, target, floor);
+    return (large ? int_step_with<A, B, true> : int_step_with<A, B, false>)(from, to, next_row, table, target, floor);
 }
 
 // For 5 bits and more, where 32 consecutive nodes share their predecessors.
 template <int K>
-float float_step(const float* from, float* to, const float* table, float target, float floor) {
+float float_step(const float* from, float* to, const float* next_row, const float* table, float target, float floor) {
     constexpr int kVectors = kFloatGroup / Simd::kLanes;
     const Simd::Float wanted = Simd::all(target), drop = Simd::all(floor), huge = Simd::all(1e30f);
     Simd::Float least = huge;
     for (int node = 0; node < kStates >> K; node += kFloatGroup) {
+        prefetch<kFloatGroup * 4>(next_row + node);
         Simd::Float best[kVectors];
         EXL3_UNROLL
         for (int v = 0; v < kVectors; ++v) best[v] = huge;

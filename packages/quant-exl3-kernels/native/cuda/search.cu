@@ -143,8 +143,9 @@ struct Viterbi {
         return shared.cheapest & 0xFFFF;
     }
 
-    // One warp follows the best path into `node` at the end, and returns its first node.
-    __device__ __forceinline__ int trace(int node) {
+    // One warp follows the best path into `node` at the end, and returns its first node. If the
+    // states hold another path of the same pass, the two are equal from where they first meet.
+    __device__ __forceinline__ int trace(int node, bool may_merge) {
         constexpr int kRounds = ((1 << new_bits(kHalfBits, 1)) + 31) / 32;
 #pragma unroll 1
         for (int i = kTileWeights - 1; i >= 0; --i) {
@@ -158,10 +159,15 @@ struct Viterbi {
                 least = min(least, (__float_as_uint(fmaf(miss, miss, before)) & ~255u) | h);
             }
             const int state = (__reduce_min_sync(kWholeWarp, least) & 255) << (16 - b) | node;
+            if (may_merge && shared.states[i] == state) break;
+            __syncwarp();
             if (threadIdx.x == 0) shared.states[i] = state;
             node = state >> a;
         }
-        return node;
+        __syncwarp();
+        const int first = shared.states[0] >> new_bits(kHalfBits, 0);
+        __syncwarp();
+        return first;
     }
 
     __device__ __forceinline__ void solve() {
@@ -171,8 +177,8 @@ struct Viterbi {
             const bool forced = seam >= 0;
             const int cheapest = forced ? 0 : cheapest_end();
             if (threadIdx.x < 32) {
-                if (!forced) seam = trace(cheapest);
-                const int first = trace(seam);
+                if (!forced) seam = trace(cheapest, false);
+                const int first = trace(seam, !forced);
                 if (threadIdx.x == 0) shared.seam = seam, shared.closed = forced || first == seam;
             }
             __syncthreads();

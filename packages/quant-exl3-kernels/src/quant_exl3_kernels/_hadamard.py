@@ -62,7 +62,9 @@ def paley_matrix(size: int, construction: int = 1) -> torch.Tensor:
     prime, residue = (size - 1, 3) if construction == 1 else (size // 2 - 1, 1)
     if size % 4 or prime < 3 or prime % 4 != residue or any(prime % d == 0 for d in range(2, math.isqrt(prime) + 1)):
         needed = "size - 1" if construction == 1 else "size / 2 - 1"
-        raise ValueError(f"size is {size}; construction {construction} needs {needed} to be a prime that is {residue} mod 4")
+        raise ValueError(
+            f"size is {size}; construction {construction} needs {needed} to be a prime that is {residue} mod 4"
+        )
     core = _bordered_legendre(prime)
     if construction == 1:
         core[1:, 0] = -1

@@ -16,7 +16,16 @@ def cpu_matmul(
 def cuda_unavailable_reason() -> str: ...
 def cuda_search_history_bytes(half_bits: int, /) -> int: ...
 def cuda_search(
-    targets: int, values: int, states: int, tiles: int, half_bits: int, codebook: int, history: int, blocks: int, stream: int, /
+    targets: int,
+    values: int,
+    states: int,
+    tiles: int,
+    half_bits: int,
+    codebook: int,
+    history: int,
+    blocks: int,
+    stream: int,
+    /,
 ) -> None: ...
 def cuda_reconstruct(trellis: int, q: int, k: int, n: int, half_bits: int, codebook: int, stream: int, /) -> None: ...
 def cuda_dequantize(segment: _Segment, k: int, dtype: int, stream: int, /) -> None: ...
@@ -25,5 +34,14 @@ def cuda_hadamard(
 ) -> None: ...
 def cuda_matmul_workspace_bytes(rows: int, k: int, n: int, segments: int, splits: int, /) -> int: ...
 def cuda_matmul(
-    x: int, rows: int, k: int, in_features: int, dtype: int, segments: Sequence[_Segment], splits: int, workspace: int, stream: int, /
+    x: int,
+    rows: int,
+    k: int,
+    in_features: int,
+    dtype: int,
+    segments: Sequence[_Segment],
+    splits: int,
+    workspace: int,
+    stream: int,
+    /,
 ) -> None: ...

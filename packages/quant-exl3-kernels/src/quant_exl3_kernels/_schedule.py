@@ -4,7 +4,7 @@ import functools
 
 from ._format import BLOCK
 
-GPU_FUSED_ROWS = 192
+GPU_FUSED_ROWS = 256
 """With more rows, decoding the matrix once and calling the dense GEMM is faster."""
 
 PORTABLE_FUSED_ROWS = 64
@@ -28,6 +28,6 @@ def depth_splits(rows: int, k: int, n: int, multiprocessors: int) -> int:
     def cost(splits: int) -> float:
         busiest = -(-blocks * splits // multiprocessors)
         per_block = -(-stages // splits) + 0.3 + chunk / 32
-        return (busiest + 1.0) * per_block + 0.1 * splits
+        return (busiest + 0.7) * per_block + (0.4 if rows <= 16 else 0.1) * splits
 
     return min(range(1, min(stages, 32) + 1), key=cost)

@@ -1,0 +1,15 @@
+"""Quantize Hugging Face language models, and load and run them.
+
+Importing this package lets `AutoModelForCausalLM.from_pretrained` open EXL3 folders. Only the
+names in `__all__` are public.
+"""
+
+from ._errors import QuantError
+from .methods._exl3 import EXL3
+from .pipeline._quantize import quantize
+from .pipeline._report import ModuleReport, Report
+from .runtime._layer import linear
+from .runtime._load import load
+from .runtime._single_layer import quantize_layer
+
+__all__ = ["EXL3", "ModuleReport", "QuantError", "Report", "linear", "load", "quantize", "quantize_layer"]

@@ -1,0 +1,1 @@
+"""From users' data to token rows, and from activations to statistics."""

@@ -1,0 +1,42 @@
+"""Answers one prompt, printing the text as it comes."""
+
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from .._errors import QuantError
+from ..models._whole import context_length
+from ._output import printable
+
+
+class _Printer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def prompt_ids(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    if not prompt.strip():
+        raise QuantError("the prompt is empty")
+    chat = bool(tokenizer.chat_template) and not raw
+    if chat:
+        turns = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    ids: list[int] = tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]
+    return ids
+
+
+def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temperature: float) -> None:
+    if context := context_length(model.config):
+        if len(ids) >= context:
+            raise QuantError(f"the prompt has {len(ids)} tokens, and the model's context is {context}")
+        max_new_tokens = min(max_new_tokens, context - len(ids))
+    inputs = torch.tensor([ids], device=model.device)
+    model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=max_new_tokens,
+        pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
+        streamer=_Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+    )

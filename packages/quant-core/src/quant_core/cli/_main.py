@@ -1,0 +1,174 @@
+"""The commands, and how their mistakes are reported."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from typer import Argument, Option
+
+from .._errors import QuantError, about, first_line, log
+from .._kernels import choose_device
+from ..calibration._rows import Amount, RowMaker
+from ..methods._exl3 import EXL3
+from ..models._checkpoint import Checkpoint
+from ..models._whole import context_length
+from ..pipeline._quantize import quantize
+from ..runtime._evaluate import compare
+from ..runtime._inspect import describe
+from ..runtime._load import load_checkpoint
+from . import _doctor, _generate
+from ._output import print_json, print_table, printable
+
+METHODS: dict[str, Any] = {EXL3.name: EXL3}
+
+app = typer.Typer(
+    help="Shrink a Hugging Face language model to 1-8 bits per weight, and run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, Argument(help="A folder or a Hub id.", show_default=False)]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto is a GPU if there is one.")]
+Backend = Annotated[str, Option(help="auto, exl3 or torch.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command("quantize")
+def quantize_command(
+    model: Model,
+    out: Annotated[Path, Argument(help="The folder to create.", show_default=False)],
+    method: Annotated[str, Option(help="The format and solver: exl3.")] = "exl3",
+    bits: Annotated[float, Option(help="The mean rate, from 1 to 8. It may be fractional.")] = 4,
+    head_bits: Annotated[
+        float | None, Option(help="By default 6, but a tied head stays tied. 16 keeps it plain.")
+    ] = None,
+    codebook: Annotated[str, Option(help="mul1, mcg or 3inst.")] = "mul1",
+    out_scales: Annotated[str, Option(help="Scale output channels: auto, always or never.")] = "auto",
+    calibration: Annotated[
+        Path | None, Option(help="Text, JSON, JSON Lines, CSV or safetensors. By default the model samples its own.")
+    ] = None,
+    rows: Annotated[int | None, Option(help="Calibration rows. By default 128 on a GPU, 32 on a CPU.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens per row. By default 2048 on a GPU, 512 on a CPU.")] = None,
+    override: Annotated[
+        list[str] | None, Option(help="'REGEX:bits=6' or 'REGEX:skip'. Repeatable; the last wins.")
+    ] = None,
+    device: Device = "auto",
+    seed: Annotated[int, Option(help="For the rotations and the sampled calibration.")] = 0,
+) -> None:
+    """Quantize MODEL into the new folder OUT."""
+    if method.lower() not in METHODS:
+        raise QuantError(f"method is {method!r}; this release has {', '.join(METHODS)}")
+    settings = METHODS[method.lower()](bits, codebook=codebook.lower(), out_scales=out_scales.lower())
+    report = quantize(
+        model,
+        out,
+        settings,
+        calibration,
+        rows=rows,
+        seq_len=seq_len,
+        head_bits=head_bits,
+        overrides=override or (),
+        device=device,
+        seed=seed,
+    )
+    size = sum(path.stat().st_size for path in out.expanduser().glob("*.safetensors"))
+    print(
+        f"{printable(out)}: {len(report.modules)} layers at {report.bits_per_weight:.2f} bits per weight, "
+        f"with padding and scales; {size / 1e6:.1f} MB in all; made in {report.seconds:.0f} s."
+    )
+
+
+@app.command("generate")
+def generate_command(
+    model: Model,
+    prompt: Annotated[str, Argument(show_default=False)],
+    max_new_tokens: Annotated[int, Option(min=1)] = 256,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    seed: int = 0,
+) -> None:
+    """Answer PROMPT with MODEL."""
+    checkpoint = Checkpoint(model)
+    ids = _generate.prompt_ids(checkpoint.tokenizer, prompt, raw)
+    loaded = load_checkpoint(checkpoint, device, None, backend)
+    torch.manual_seed(seed)
+    _generate.answer(loaded, checkpoint.tokenizer, ids, max_new_tokens, temperature)
+
+
+@app.command("eval")
+def eval_command(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Folders or Hub ids.", show_default=False)],
+    reference: Annotated[str, Option(help="The original model.", show_default=False)],
+    text: Annotated[Path, Option(help="Text, JSON, JSON Lines, CSV or safetensors.", show_default=False)],
+    rows: Annotated[int | None, Option(help="By default 16.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens per row. By default 512.")] = None,
+    device: Device = "auto",
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    backend: Backend = "auto",
+    as_json: Json = False,
+) -> None:
+    """Measure how far each MODEL's predictions are from the original's."""
+    original, checkpoints = Checkpoint(reference), [Checkpoint(model) for model in models]
+    descriptions = [describe(checkpoint, choose_device(device)) for checkpoint in checkpoints]
+    config = original.config().get_text_config()
+    amount = Amount(rows, seq_len, 16, 512, context_length(config))
+    token_rows = RowMaker(lambda: original.tokenizer, config.vocab_size, amount, start_token=False).rows(text)
+    baseline = load_checkpoint(original, device, dtype, backend)
+    results: list[dict[str, Any]] = []
+    for name, checkpoint, description in zip(models, checkpoints, descriptions, strict=True):
+        with about(name):
+            if (size := checkpoint.config().get_text_config().vocab_size) != config.vocab_size:
+                raise QuantError(f"its vocabulary has {size} tokens, and the reference's {config.vocab_size}")
+            scores = compare(load_checkpoint(checkpoint, device, dtype, backend), baseline, token_rows)
+        results.append({"model": name, **scores, **{key: description[key] for key in ("bits_per_weight", "bytes")}})
+    if as_json:
+        print_json(results)
+        return
+    columns = ["{model}", "{kl:.5f}", "{perplexity:.3f}", "{top1_agreement:.1%}", "{bits_per_weight:.2f}"]
+    table = [[*(column.format(**result) for column in columns), f"{result['bytes'] / 1e6:.1f}"] for result in results]
+    print_table([["model", "KL", "perplexity", "top-1 agreement", "bits per weight", "MB"], *table])
+    print(f"{results[0]['tokens']} tokens; the reference's perplexity is {results[0]['reference_perplexity']:.3f}.")
+
+
+@app.command("inspect")
+def inspect_command(model: Model, device: Device = "auto", as_json: Json = False) -> None:
+    """Show each layer's format, its true bits per weight, and the backend that would run it."""
+    description = describe(Checkpoint(model), choose_device(device))
+    if as_json:
+        print_json(description)
+        return
+    table = [["layer", "size", "format", "bits per weight", "backend"]]
+    for layer in description["layers"]:
+        form = "{format} {bits:g} {codebook}" if layer["codebook"] else "{format}"
+        columns = ["{name}", "{in_features} -> {out_features}", form, "{bits_per_weight:.2f}", "{backend} ({reason})"]
+        table.append([column.format(**layer) for column in columns])
+    print_table(table)
+    print(
+        f"{description['quantized_layers']} quantized layers; {description['bits_per_weight']:.2f} bits per weight; "
+        f"{description['bytes'] / 1e6:.1f} MB in all."
+    )
+
+
+@app.command("doctor")
+def doctor_command() -> None:
+    """Show what is installed, what runs here, and what to install."""
+    print_table(_doctor.findings())
+
+
+def main() -> None:
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+    try:
+        app(prog_name="quant")
+    except (QuantError, OSError) as error:
+        sys.exit(f"Error: {printable(error)}")
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        sys.exit(f"Error: out of memory ({first_line(error)}). Try fewer --rows, or another --device.")

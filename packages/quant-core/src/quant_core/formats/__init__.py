@@ -1,0 +1,1 @@
+"""What is stored: tensors, configs and one slow, obvious torch decoder per format."""

@@ -1,0 +1,1 @@
+"""From a weight and its statistics to a packed weight. No models and no files."""

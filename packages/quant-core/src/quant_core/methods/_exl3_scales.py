@@ -1,0 +1,93 @@
+"""EXL3's scales: per channel before the search, one global gain, and a refit after it.
+
+The refit and the scaled Hessian are exllamav3's ideas.
+"""
+
+import math
+
+import torch
+
+from .._errors import QuantError
+from ..formats._trellis import BLOCK, to_tiles
+from ._ldlq import Search
+from ._objective import Objective
+
+# The RMS at which each rate quantizes Gaussian noise best, as a multiple of the codebook's RMS.
+GAUSSIAN_GAIN = {1: 1.1, 1.5: 1.05, 2: 1.0, 2.5: 0.97, 3: 0.95, 3.5: 0.93, 4: 0.92, 5: 0.88, 6: 0.85, 7: 0.8, 8: 0.77}
+_GAIN_STEP = 1.25
+
+
+def column_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Positive scales that grow with each column's RMS to `power`, and which columns are not zero.
+
+    Unless `power` is 0, every block of 128 scaled columns has an RMS of 1, its padding included.
+    """
+    rms = matrix.square().mean(0).sqrt()
+    live = rms > 1e-9 * rms.max()
+    if not power or not live.any():
+        return torch.ones_like(rms), live
+    scales = torch.where(live, rms, rms[live].median()) ** power
+    blocks = (rms * live / scales).view(-1, BLOCK).square().mean(1).sqrt()
+    return scales * torch.where(blocks > 0, blocks, 1).repeat_interleave(BLOCK), live
+
+
+def search_gain(
+    matrix: torch.Tensor, feedback: torch.Tensor, bits: float, codebook_rms: float, search: Search
+) -> float:
+    """The factor that brings a rotated matrix of RMS 1 to where the codebook serves it best.
+
+    Rotated weights are nearly Gaussian, so the known best gain is left only for a clear win on a
+    sample of tiles. It is then lowered by the growth that error feedback will cause.
+    """
+    tiles = to_tiles(matrix).flatten(0, 1)
+    count = min(max(len(tiles) // 256, 4), 128)
+    by_energy = tiles.square().sum(1).argsort(stable=True)
+    sample = tiles[by_energy[(2 * torch.arange(count, device=tiles.device) + 1) * len(tiles) // (2 * count)]]
+
+    def error(gain: float) -> float:
+        return float((search(sample * gain)[0] / gain - sample).square().sum())
+
+    gain = GAUSSIAN_GAIN[bits] * codebook_rms
+    least = error(gain)
+    for step in (1 / _GAIN_STEP, _GAIN_STEP):
+        for _ in range(8):
+            if (trial := error(gain * step)) >= least * (1 - 0.2 / math.sqrt(count)):
+                break
+            gain, least = gain * step, trial
+    growth = 1.1 * 4.0**-bits * float(feedback.square().sum()) / len(feedback)
+    return gain * math.sqrt(1 - min(growth, 0.5))
+
+
+def refit(matrix: torch.Tensor, objective: Objective) -> tuple[torch.Tensor, torch.Tensor]:
+    """Factors for the rows and the columns of a quantized matrix that lower its error."""
+    hessian = objective.hessian
+    wanted = hessian @ objective.target
+    rows, columns = matrix.new_ones(matrix.shape[0]), matrix.new_ones(matrix.shape[1])
+    for _ in range(2):
+        current = matrix * rows[:, None] * columns
+        weighted = hessian @ current
+        factors = _usable((current * wanted).sum(0) / (current * weighted).sum(0))
+        columns, current, weighted = columns * factors, current * factors, weighted * factors
+        system = (current @ current.T) * hessian
+        system.diagonal().mul_(1 + 1e-5).add_(1e-9 * system.diagonal().mean())
+        factor, failed = torch.linalg.cholesky_ex(system)
+        if not failed:
+            slope = (current * (wanted - weighted)).sum(1, keepdim=True)
+            rows = rows * _usable(1 + torch.cholesky_solve(slope, factor)[:, 0])
+    return rows, columns
+
+
+def _usable(factors: torch.Tensor) -> torch.Tensor:
+    return torch.where(factors.isfinite() & (factors > 0), factors, 1)
+
+
+def to_float16(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both scales as stored. Output scales stay near 1, unless the input scales need their range."""
+    largest = float(inputs.abs().max())
+    if largest and not 2**-10 < largest < 2**12:
+        shift = 2.0 ** round(math.log2(largest / float(outputs.abs().max())) / 2)
+        inputs, outputs = inputs / shift, outputs * shift
+    for exact in (inputs, outputs):
+        if not (exact.half() - exact).norm() <= 0.01 * exact.norm():
+            raise QuantError(f"its weights, of about {largest:.1e}, are too large or too small for float16 scales")
+    return inputs.half(), outputs.half()

@@ -1,0 +1,1 @@
+"""The code that knows transformers: files, names, blocks, linears and experts."""

@@ -1,0 +1,78 @@
+"""Relates the names in a checkpoint to a model's modules, and notices what is missing."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from .._errors import QuantError, first_line, some
+from . import _internals
+from ._checkpoint import Checkpoint
+from ._experts import default_projections, is_stacked_experts
+
+
+def skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """The model without weights."""
+    config = checkpoint.config()
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise QuantError(
+            f"{checkpoint.folder} is not a causal language model that can be built: {first_line(error)}"
+        ) from error
+
+
+class Names:
+    """Made from a model as transformers builds it, before any module is replaced."""
+
+    def __init__(self, model: Any) -> None:
+        self.conversions = _internals.Conversions(model)
+        self._prefix = f"{model.base_model_prefix}."
+        self._modules = dict(model.named_modules())
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._optional = _internals.may_be_missing(model)
+        self.tied: dict[str, str] = dict(model.all_tied_weights_keys)
+        self.experts = {name: module for name, module in self._modules.items() if is_stacked_experts(module)}
+
+    def module_of(self, key: str) -> str | None:
+        """The module that a stored tensor belongs to. An expert's projection counts as one."""
+        for spelling in (self.conversions.renamed(key), key):
+            for name in (spelling, self._prefix + spelling, spelling.removeprefix(self._prefix)):
+                module = name.rpartition(".")[0]
+                if (module and module in self._modules) or module.rsplit(".", 2)[0] in self.experts:
+                    return module
+        return None
+
+    def projections(self, experts: str, stored: Collection[str]) -> list[str]:
+        """The names of gate, up and down, given the modules that the checkpoint has tensors for."""
+        default = default_projections(self.experts[experts])
+        first = "gate_up_proj" if len(default) == 3 else "up_proj"
+        own = self.conversions.expert_names(first) + self.conversions.expert_names("down_proj")
+        return own if len(own) == len(default) and any(f"{experts}.0.{name}" in stored for name in own) else default
+
+    def require_complete(self, headers: Mapping[str, torch.Tensor], replaced: Collection[str] = ()) -> None:
+        """Raises unless every tensor outside the `replaced` modules is stored, in the right shape."""
+        found = set()
+        for key, header in headers.items():
+            targets, converted = self.conversions.targets(key)
+            found.update(targets)
+            plain = targets and not converted and targets[0].rpartition(".")[0] not in replaced
+            if plain and header.shape != self._shapes[targets[0]]:
+                raise QuantError(
+                    f"{key} has shape {list(header.shape)}; the config needs {list(self._shapes[targets[0]])}"
+                )
+        for one, other in self.tied.items():
+            if one in found or other in found:
+                found.update((one, other))
+        missing = [
+            name
+            for name in self._shapes
+            if name not in found
+            and name.rpartition(".")[0] not in replaced
+            and not any(re.search(pattern, name) for pattern in self._optional)
+        ]
+        if missing:
+            raise QuantError(f"the checkpoint lacks {some(missing)}")

@@ -1,0 +1,168 @@
+"""The model being quantized: its linears, and its weights one block at a time."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .._errors import QuantError, about, some
+from . import _internals
+from ._checkpoint import Checkpoint
+from ._experts import SplitExperts
+from ._linears import is_linear, matrix_of
+from ._names import Names, skeleton
+
+TINY = 16
+"""A projection with fewer inputs or outputs is left alone: padding would outweigh it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A module that can be quantized."""
+
+    name: str
+    stored_name: str
+    in_features: int
+    out_features: int
+    block: int | None
+    """None for the head."""
+    experts: str | None
+    """The experts module that it is part of."""
+    keys: tuple[str, ...]
+    """The stored tensors that its packed ones replace."""
+
+    @property
+    def weights(self) -> int:
+        return self.in_features * self.out_features
+
+
+def _find_blocks(model: nn.Module, count: int | None) -> str:
+    sizes = {
+        name: sum(parameter.numel() for parameter in module.parameters())
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) and count in (None, len(module))
+    }
+    if not sizes:
+        raise QuantError(f"{type(model).__name__} has no list of {count} decoder blocks")
+    return max(sizes, key=sizes.__getitem__)
+
+
+class Source:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        if checkpoint.quantization:
+            raise QuantError(f"{checkpoint.folder} is already quantized; start from the original model")
+        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+        self.model = skeleton(checkpoint, dtype)
+        self.config = self.model.config.get_text_config()
+        self._names = Names(self.model)
+        with about(checkpoint.folder):
+            self._names.require_complete(checkpoint.tensors.headers)
+        self._blocks_name = _find_blocks(self.model, getattr(self.config, "num_hidden_layers", None))
+        self.blocks: list[nn.Module] = list(self.model.get_submodule(self._blocks_name))
+        head = self.model.get_output_embeddings()
+        self.head_name = next((name for name, module in self.model.named_modules() if module is head), None)
+        self.head_tied_to = self._names.tied.get(f"{self.head_name}.weight")
+
+        self._keys_of: dict[str, list[str]] = defaultdict(list)  # by the module that they fill
+        self._stored_names: dict[str, str] = {}  # of the modules whose tensors are stored as they are
+        for key in checkpoint.tensors.headers:
+            targets, converted = self._names.conversions.targets(key)
+            for target in targets:
+                self._keys_of[target.rpartition(".")[0]].append(key)
+            module = self._names.module_of(key)
+            if targets and module and (not converted or targets[0].rpartition(".")[0] in self._names.experts):
+                self._stored_names[module] = key.rpartition(".")[0]
+
+    def _block_of(self, name: str) -> int | None:
+        inside = name.startswith(f"{self._blocks_name}.")
+        return int(name[len(self._blocks_name) + 1 :].partition(".")[0]) if inside else None
+
+    def _split_experts(self, model: nn.Module, block: int) -> None:
+        for name in self._names.experts:
+            if self._block_of(name) == block:
+                projections = self._names.projections(name, self._stored_names)
+                model.set_submodule(name, SplitExperts(model.get_submodule(name), projections))
+
+    def survey(self) -> tuple[list[Linear], dict[str, str]]:
+        """The linears that can be quantized, and why each other module with weights is left alone."""
+        model = skeleton(self.checkpoint, self.dtype)
+        for block in range(len(self.blocks)):
+            self._split_experts(model, block)
+        linears, kept = [], {}
+        for name, module in model.named_modules():
+            if next(module.parameters(recurse=False), None) is None:
+                continue
+            experts = owner if (owner := name.rsplit(".", 2)[0]) in self._names.experts else None
+            if reason := self._reason_to_keep(model, name, experts):
+                kept[name] = reason
+                continue
+            stored = self._stored_names.get(name, name)
+            if experts in self._stored_names:  # stacked on disk too
+                stored = self._stored_names[experts] + name.removeprefix(experts)
+            keys = [
+                key
+                for key in self._keys_of[experts or name]
+                if experts in self._stored_names or key.startswith(f"{stored}.")
+            ]
+            inputs, outputs = matrix_of(module).shape
+            linears.append(Linear(name, stored, inputs, outputs, self._block_of(name), experts, tuple(keys)))
+        return linears, kept
+
+    def _reason_to_keep(self, model: nn.Module, name: str, experts: str | None) -> str | None:
+        module = model.get_submodule(name)
+        if self._block_of(name) is None and name != self.head_name:
+            return "outside the decoder blocks"
+        siblings = model.get_submodule(name.rpartition(".")[0]).children()
+        widths = {len(sibling) for sibling in siblings if isinstance(sibling, nn.ModuleList)}
+        if not is_linear(module):
+            return "router" if widths & {len(p) for p in module.parameters() if p.ndim == 2} else "not a linear layer"
+        if experts:
+            return None
+        if matrix_of(module).shape[1] in widths:
+            return "router"
+        if min(matrix_of(module).shape) < TINY:
+            return "tiny projection"
+        if name != self.head_name and name not in self._stored_names:
+            return "shares its stored tensor with another module"
+        return None
+
+    def carried_keys(self, packed: list[Linear]) -> dict[str, str]:
+        """The stored tensors that go into the output unchanged: new name -> old name."""
+        replaced = {key for linear in packed for key in linear.keys}
+        carried = {key: key for key in self.checkpoint.tensors.headers if key not in replaced}
+        if self.head_tied_to and not self._keys_of[self.head_tied_to.rpartition(".")[0]]:
+            # Only the head was stored. If that is packed, the embedding still needs its values.
+            for key in replaced.intersection(self._keys_of[self.head_name or ""]):
+                if key.endswith(".weight"):
+                    carried[self.head_tied_to] = key
+        return carried
+
+    def _load(self, block: int | None) -> None:
+        keys = [key for name, keys in self._keys_of.items() if self._block_of(name) == block for key in keys]
+        tensors = self.checkpoint.tensors.read(keys)
+        if misfits := _internals.load_tensors(self.model, tensors, self.device, self.dtype):
+            raise QuantError(f"{self.checkpoint.folder}: the stored tensors do not add up to {some(misfits)}")
+        modules = [module for name, module in self.model.named_modules() if self._block_of(name) == block]
+        _internals.rebuild_buffers(self.model, modules, self.device)
+
+    def load_outside_blocks(self) -> None:
+        """The embedding, the last norm and the head."""
+        self._load(None)
+        for pair in self._names.tied.items():
+            empty, full = sorted(pair, key=lambda name: not self.model.get_parameter(name).is_meta)
+            if self.model.get_parameter(empty).is_meta:
+                module, _, attribute = empty.rpartition(".")
+                setattr(self.model.get_submodule(module), attribute, self.model.get_parameter(full))
+
+    @contextlib.contextmanager
+    def loaded_block(self, index: int) -> Iterator[nn.Module]:
+        """A block with its weights, and its experts split. Each can be loaded once."""
+        self._load(index)
+        self._split_experts(self.model, index)
+        try:
+            yield self.blocks[index]
+        finally:
+            self.blocks[index].to("meta")

@@ -1,0 +1,1 @@
+"""The passes of a run: plan, solve and publish."""

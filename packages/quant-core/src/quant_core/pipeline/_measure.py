@@ -1,0 +1,160 @@
+"""Runs both streams through a block to gather one stage's statistics."""
+
+import contextlib
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..calibration._statistics import Accumulator
+from ..models._linears import matrix_of, set_matrix
+from ..models._probe import Structure
+from ..models._streams import Batch, Stop, intercepted
+
+_CPU_MEMO_BYTES = 2 << 30
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_copy, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _size(value: Any) -> int:
+    return sum(map(_size, value)) if type(value) in (tuple, list) else getattr(value, "nbytes", 0)
+
+
+class _Memo:
+    """Keeps outputs that can no longer change, as far as there is room. It only saves time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else _CPU_MEMO_BYTES
+        self._outputs: dict[Batch, dict[tuple[nn.Module, int], Any]] = defaultdict(dict)
+
+    def call(
+        self, batch: Batch, module: nn.Module, calls: Counter[nn.Module], forward: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        outputs, key = self._outputs[batch], (module, calls[module])
+        calls[module] += 1
+        if key in outputs:
+            return _copy(outputs[key])
+        output = forward(*args, **kwargs)
+        for inner in set(module.modules()) - {module}:
+            self._room += _size(outputs.pop((inner, key[1]), None))
+        if _size(output) <= self._room:
+            self._room -= _size(output)
+            outputs[key] = _copy(output)
+        return output
+
+    def forget(self, batch: Batch) -> None:
+        self._room += _size(list(self._outputs.pop(batch, {}).values()))
+
+
+class TwoStreams:
+    """One block, seen by the original model's activations and by the quantized model's.
+
+    Linears hold their original weights in the first stream, and in the second those given to
+    `set_solved`. Without original batches, there is no drift to measure.
+    """
+
+    def __init__(
+        self, structure: Structure, run: Callable[[Batch], torch.Tensor], batches: list[Batch], originals: list[Batch]
+    ) -> None:
+        self._stages, self._run = structure.stages, run
+        self._batches, self._originals = batches, originals
+        self._memo = _Memo(batches[0].hidden.device)
+        # The original stream follows foreign routing while it is measured, so nothing after that is kept.
+        routed = next((number for number, stage in enumerate(self._stages) if stage.experts), len(self._stages))
+        self._final_after = {module: stage for module, stage in structure.final_after.items() if stage < routed}
+        self._weights: dict[nn.Module, tuple[Any, Any]] = {}
+
+    def set_solved(self, linear: nn.Module, matrix: torch.Tensor) -> None:
+        original = linear.weight
+        set_matrix(linear, matrix)
+        self._weights[linear] = original, linear.weight
+
+    def measure(self, number: int, names: dict[nn.Module, str]) -> dict[nn.Module, Accumulator]:
+        """The sums for those linears of a stage that have a name here."""
+        stage = self._stages[number]
+        groups = [wanted for group in stage.groups if (wanted := [linear for linear in group if linear in names])]
+        sums = {group[0]: Accumulator({names[linear]: matrix_of(linear) for linear in group}) for group in groups}
+        residual = stage.residual if stage.residual in names and self._originals else None
+        for index, batch in enumerate(self._batches):
+            routing: list[Any] = []
+            inputs, stream = self._observe(batch, number, sums.keys(), residual is not None, routing, original=False)
+            before, original_stream = {}, None
+            if self._originals:
+                before, original_stream = self._observe(
+                    self._originals[index], number, sums.keys(), residual is not None, routing, original=True
+                )
+            gaps = {}
+            if residual and stream is not None and original_stream is not None:
+                gaps[names[residual]] = original_stream.float() - stream.float()
+            for linear, x in inputs.items():
+                # Experts that the model routes to itself may have seen other tokens in the two streams.
+                paired = linear in before and (stage.experts or len(x) == len(before[linear]) == batch.ids.numel())
+                sums[linear].add(x, before[linear] if paired else None, gaps if paired else None)
+        return {linear: sums[group[0]] for group in groups for linear in group}
+
+    def _observe(
+        self,
+        batch: Batch,
+        number: int,
+        watched: Collection[nn.Module],
+        to_end: bool,
+        routing: list[Any],
+        *,
+        original: bool,
+    ) -> tuple[dict[nn.Module, torch.Tensor], torch.Tensor | None]:
+        """The watched linears' inputs, and with `to_end` the residual stream that the stage adds to.
+
+        This stage and all later ones put out zeros, so the block's output is that stream.
+        """
+        stage = self._stages[number]
+        seen: dict[nn.Module, list[torch.Tensor]] = defaultdict(list)
+
+        def silence(linear: nn.Module, _forward: Any, x: torch.Tensor) -> torch.Tensor:
+            if linear in watched:
+                seen[linear].append(x.reshape(-1, x.shape[-1]))
+                if stage.runs_once and not to_end:
+                    raise Stop
+            return x.new_zeros((*x.shape[:-1], matrix_of(linear).shape[1]))
+
+        def route(forward: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            if not original:
+                routing.extend((args, kwargs))
+            forward(hidden_states, *routing[0], **routing[1])  # an expert compares the same tokens
+            raise Stop
+
+        replacements = self._remembered(batch, number)
+        for later in self._stages[number:]:
+            replacements |= {linear: functools.partial(silence, linear) for linear in later.linears}
+            if later.experts and later.experts is not stage.experts:
+                replacements[later.experts] = lambda _forward, hidden_states, *_, **__: torch.zeros_like(hidden_states)
+        if stage.experts:
+            replacements[stage.experts] = route
+        stream = None
+        with contextlib.suppress(Stop):
+            stream = self._run_as(batch, replacements, original)
+        return {linear: parts[0] if len(parts) == 1 else torch.cat(parts) for linear, parts in seen.items()}, stream
+
+    def _remembered(self, batch: Batch, number: int) -> dict[nn.Module, Callable[..., Any]]:
+        calls: Counter[nn.Module] = Counter()
+        final = [module for module, stage in self._final_after.items() if stage < number]
+        return {module: functools.partial(self._memo.call, batch, module, calls) for module in final}
+
+    def _run_as(self, batch: Batch, replacements: dict[nn.Module, Callable[..., Any]], original: bool) -> torch.Tensor:
+        for linear, weights in self._weights.items():
+            linear.weight = weights[0 if original else 1]
+        with intercepted(replacements):
+            return self._run(batch)
+
+    def advance(self) -> None:
+        """Moves both streams past the block."""
+        for batches, original in ((self._batches, False), (self._originals, True)):
+            for batch in batches:
+                batch.hidden = self._run_as(batch, self._remembered(batch, len(self._stages)), original)
+                self._memo.forget(batch)

@@ -1,0 +1,132 @@
+"""Decides which module gets which settings, before any weight is read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import QuantError, about
+from ..methods._base import Method, for_one_module
+from ..models._source import Linear, Source
+
+DEFAULT_HEAD_BITS = 6
+PLAIN_BITS = 16
+
+
+@dataclass(frozen=True)
+class Override:
+    text: str
+    pattern: re.Pattern[str]
+    settings: dict[str, Any] | None
+    """None to skip."""
+
+    def matches(self, linear: Linear) -> bool:
+        return bool(self.pattern.search(linear.name) or self.pattern.search(linear.stored_name))
+
+
+@dataclass(frozen=True)
+class Plan:
+    methods: dict[Linear, Method]
+    """For every module to be quantized, with a rate that one module can have."""
+    kept: dict[str, str]
+    """Why each other module stays as it is."""
+
+
+def _value(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.strip().lower()
+
+
+def parse_override(text: str, method: Method) -> Override:
+    """`REGEX:skip`, or `REGEX:name=value,...`."""
+    with about(f"the override {text!r}"):
+        pattern, _, action = text.rpartition(":")
+        pairs = [part.partition("=") for part in action.split(",")]
+        skip = action.strip().lower() == "skip"
+        if not pattern or not (skip or all(equals for _, equals, _ in pairs)):
+            raise QuantError("write it as 'REGEX:bits=6' or 'REGEX:skip'")
+        try:
+            compiled = re.compile(pattern)
+        except re.error as error:
+            raise QuantError(f"the pattern is not a regular expression ({error})") from error
+        settings = None if skip else {name.strip().lower().replace("-", "_"): _value(value) for name, _, value in pairs}
+        if settings:
+            for_one_module(method, **{"bits": method.rates()[0]} | settings)
+    return Override(text, compiled, settings)
+
+
+def make_plan(source: Source, method: Method, head_bits: float | None, overrides: Iterable[Override]) -> Plan:
+    linears, kept = source.survey()
+    settings: dict[Linear, dict[str, Any] | None] = {linear: {} for linear in linears}
+    head = next((linear for linear in linears if linear.block is None), None)
+    if head_bits is None and not source.head_tied_to:
+        head_bits = DEFAULT_HEAD_BITS
+    if head and head_bits not in (None, PLAIN_BITS):
+        with about("head bits"):
+            settings[head] = {"bits": for_one_module(method, bits=head_bits).bits}
+    elif head:
+        kept[head.name] = "tied to the embedding" if source.head_tied_to else "head bits are 16"
+        del settings[head]
+
+    for override in overrides:  # a later one wins
+        matched = [linear for linear in settings if override.matches(linear)]
+        alone = next((name for name in kept if override.pattern.search(name)), None)
+        if not matched and not (alone and override.settings is None):
+            hint = (
+                f"{alone} is left alone: {kept[alone]}"
+                if alone
+                else f"names look like {linears[0].name}"
+                if linears
+                else ""
+            )
+            raise QuantError(f"the override {override.text!r} matches no module to quantize; {hint}")
+        for linear in matched:
+            settings[linear] = None if override.settings is None else (settings[linear] or {}) | override.settings
+
+    chosen = {linear: own for linear, own in settings.items() if own is not None}
+    kept |= {linear.name: "skipped by an override" for linear in settings if linear not in chosen}
+    if not chosen:
+        raise QuantError("no module is left to quantize")
+    packed_experts = {linear.experts for linear in chosen if linear.experts}
+    if torn := next((linear for linear in settings if linear not in chosen and linear.experts in packed_experts), None):
+        raise QuantError(
+            f"an override skips {torn.name} but not all of {torn.experts}; skip a layer's experts together"
+        )
+    rates = _spread({linear: method.changed(**own) for linear, own in chosen.items() if "bits" not in own}, method.bits)
+    methods = {}
+    for linear, own in chosen.items():
+        with about(linear.name):
+            methods[linear] = for_one_module(method, **{"bits": rates.get(linear)} | own)
+    return Plan(methods, kept)
+
+
+def _spread(methods: dict[Linear, Method], mean: float) -> dict[Linear, float]:
+    """Rates whose mean over weights comes as near to `mean` as it can from below.
+
+    All start at the rate below. Groups that run together are then raised a step while the budget
+    lasts: small ones first, which puts attention before the MLP, and the ends of the model before
+    its middle. This order is exllamav3's.
+    """
+    rates = {linear: max(rate for rate in method.rates() if rate <= mean) for linear, method in methods.items()}
+    groups: dict[object, list[Linear]] = defaultdict(list)
+    for linear in methods:
+        groups[linear.experts or (linear.name.rpartition(".")[0], linear.in_features)].append(linear)
+    last = max((linear.block or 0 for linear in methods), default=0)
+
+    def priority(group: list[Linear]) -> tuple[int, int]:
+        block = group[0].block or 0
+        return max(linear.weights for linear in group) * (len(group) if group[0].experts else 1), min(
+            block, last - block
+        )
+
+    budget = sum((mean - rates[linear]) * linear.weights for linear in methods)
+    for group in sorted(groups.values(), key=priority):
+        raised = {linear: min(rate for rate in methods[linear].rates() if rate >= mean) for linear in group}
+        cost = sum((raised[linear] - rates[linear]) * linear.weights for linear in group)
+        if cost <= budget + 1e-3:
+            budget -= cost
+            rates |= raised
+    return rates

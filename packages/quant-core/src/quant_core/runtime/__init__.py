@@ -1,0 +1,1 @@
+"""Quantized layers, the choice of backend and the strict loader."""
