@@ -103,7 +103,7 @@ class Tensors:
                 raise QuantError(f"cannot read {path}: {first_line(error)}") from error
 
     def read(self, keys: list[str]) -> dict[str, torch.Tensor]:
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for path in dict.fromkeys(self._file_of[key] for key in keys):
             with safe_open(path, "pt") as file:
                 found |= {key: file.get_tensor(key) for key in keys if self._file_of[key] == path}

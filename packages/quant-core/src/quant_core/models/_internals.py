@@ -63,7 +63,7 @@ def load_tensors(
 ) -> list[str]:
     """Puts some stored tensors into a model on the meta device. Returns the names that did not fit."""
     config = modeling_utils.LoadStateDictConfig(
-        weight_mapping=conversion_mapping.get_model_conversion_mapping(model),
+        weight_mapping=cast(Any, conversion_mapping.get_model_conversion_mapping(model)),
         dtype=dtype,
         dtype_plan=model._get_dtype_plan(dtype),
         device_map={"": device},

@@ -40,7 +40,7 @@ class Linear:
 
 
 def _find_blocks(model: nn.Module, count: int | None) -> str:
-    sizes = {
+    sizes: dict[str, int] = {
         name: sum(parameter.numel() for parameter in module.parameters())
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) and count in (None, len(module))

@@ -1,14 +1,17 @@
 """A whole model in memory: loading it, and sampling calibration text from it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM
 
 from .._errors import QuantError, first_line
 from . import _internals
 from ._checkpoint import Checkpoint
+from ._streams import intercepted
 
 _CACHE_BYTES = 2 << 30  # on a CPU; a GPU gives an eighth of its memory
 
@@ -56,7 +59,15 @@ def sample_rows(model: Any, rows: int, length: int, seed: int, advance: Callable
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     row_bytes = 2 * config.num_hidden_layers * length * width * model.dtype.itemsize
     parts = draws.to(model.device).split(max(1, room // row_bytes))
-    return torch.cat([_sample_batch(model, start, part, advance) for part in parts]).cpu()
+    linears = [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
+    with intercepted({linear: functools.partial(_few_rows_product, linear) for linear in linears}):
+        return torch.cat([_sample_batch(model, start, part, advance) for part in parts]).cpu()
+
+
+def _few_rows_product(linear: nn.Linear, _forward: Any, x: torch.Tensor) -> torch.Tensor:
+    """As `W x^T`: with few rows, a CPU's BLAS spends half the time of `x W^T` on repacking the weight."""
+    y = (linear.weight @ x.reshape(-1, x.shape[-1]).T.contiguous()).T.contiguous().view(*x.shape[:-1], -1)
+    return y if linear.bias is None else y + linear.bias
 
 
 def _sample_batch(model: Any, start: int, draws: torch.Tensor, advance: Callable[[int], object]) -> torch.Tensor:

@@ -85,7 +85,8 @@ class TwoStreams:
         for index, batch in enumerate(self._batches):
             routing: list[Any] = []
             inputs, stream = self._observe(batch, number, sums.keys(), residual is not None, routing, original=False)
-            before, original_stream = {}, None
+            before: dict[nn.Module, torch.Tensor] = {}
+            original_stream = None
             if self._originals:
                 before, original_stream = self._observe(
                     self._originals[index], number, sums.keys(), residual is not None, routing, original=True

@@ -96,9 +96,9 @@ class WorkFolder:
 
     def publish(self, out: Path, source: Checkpoint, carried: Mapping[str, str], documents: Mapping[str, Any]) -> None:
         """`carried` maps names in the output to the source's tensors, and `documents` file names to JSON."""
-        for name in source.side_files():
-            (self._staging / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source.folder / name, self._staging / name)
+        for file in source.side_files():
+            (self._staging / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.folder / file, self._staging / file)
         packed = Tensors(self._block_files)
         origins = {name: (packed, name) for name in packed.headers}
         origins |= {name: (source.tensors, key) for name, key in carried.items()}
@@ -122,7 +122,7 @@ class WorkFolder:
                 filled = 0
             shards[-1].append(name)
             filled, total = filled + size, total + size
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
             stores = {origins[name][0] for name in names}

@@ -1,0 +1,26 @@
+# Sourced by the other scripts. Makes .venv with both packages and the given dependency groups,
+# and enters it. It is redone only when something that it is built from has changed.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+enter_environment() {
+  [ -x "$root/.venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
+  export PATH="$root/.venv/bin:$PATH"
+  local group wanted
+  for group in "$@" packages; do
+    if [ "$group" = packages ]; then
+      wanted=$(cd "$root" && find cmake packages/*/{pyproject.toml,native,CMakeLists.txt} -type f -exec cksum {} + | sort | cksum)
+      wanted+=" ${QUANT_CUDA:-}"
+      local arguments=(-e "$root/packages/quant-core" -e "$root/packages/quant-exl3-kernels")
+    else
+      wanted=$(cksum <"$root/pyproject.toml")
+      local arguments=(--group "$root/pyproject.toml:$group")
+    fi
+    if [ "$(cat "$root/.venv/$group.stamp" 2>/dev/null)" != "$wanted" ]; then
+      echo "Installing $group into .venv" >&2
+      python -m pip install --quiet "pip>=25.1"
+      python -m pip install --quiet "${arguments[@]}"
+      echo "$wanted" >"$root/.venv/$group.stamp"
+    fi
+  done
+}

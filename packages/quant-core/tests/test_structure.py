@@ -1,0 +1,138 @@
+"""Reading a model block by block, finding its stages, and measuring its two streams."""
+
+import functools
+
+import pytest
+import torch
+from tiny_models import ARCHITECTURES, build, error, save, token_ids
+
+from quant_core.models._checkpoint import Checkpoint
+from quant_core.models._linears import linears_in, matrix_of
+from quant_core.models._probe import probe
+from quant_core.models._source import Source
+from quant_core.models._streams import run_block, run_head, start_batch
+from quant_core.models._whole import sample_rows
+from quant_core.pipeline import _measure
+
+IDS = token_ids(3, 20)
+
+
+def opened(model, folder, **options):
+    source = Source(Checkpoint(save(model, folder, **options)), torch.device("cpu"), torch.float32)
+    source.load_outside_blocks()
+    return source
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@torch.no_grad()
+def test_block_by_block_equals_the_whole_model(tmp_path, kind):
+    model = build(kind)
+    source = opened(model, tmp_path, max_shard_size="100KB")
+    batch = start_batch(source, IDS)
+    for index in range(2):
+        with source.loaded_block(index):
+            assert all(parameter.is_meta for parameter in source.blocks[1 - index].parameters())
+            batch.hidden = run_block(source, index, batch)
+    assert error(run_head(source, batch), model(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "expected"),
+    [
+        ("llama", {}, "q_proj k_proj v_proj | o_proj+ | gate_proj up_proj | down_proj+"),
+        ("gemma3_text", {}, "q_proj k_proj v_proj | o_proj | gate_proj up_proj | down_proj"),
+        ("granite", {"residual_multiplier": 0.5}, "q_proj k_proj v_proj | o_proj | gate_proj up_proj | down_proj"),
+        ("gpt2", {}, "c_attn | c_proj+ | c_fc | c_proj+"),
+        ("gpt_neox", {}, "query_key_value | dense+ | dense_h_to_4h | dense_4h_to_h+"),
+        ("mixtral", {}, "q_proj k_proj v_proj | o_proj+ | w1 w3 w1 w3 w1 w3 | w2 w2 w2"),
+    ],
+)
+@torch.no_grad()
+def test_the_probe_finds_stages_and_residual_additions(tmp_path, kind, changes, expected):
+    source = opened(build(kind, **changes), tmp_path)
+    batch = start_batch(source, IDS)
+    with source.loaded_block(0) as block:
+        structure, _ = probe(block, lambda: run_block(source, 0, batch))
+    names = {module: name.rpartition(".")[2] for name, module in linears_in(block).items()}
+    stages = [" ".join(names[m] + "+" * (m is stage.residual) for m in stage.linears) for stage in structure.stages]
+    assert " | ".join(stages) == expected
+
+
+def measured(source, noisy):
+    """The statistics of each linear, when every earlier one of the block has been replaced by `noisy`."""
+    batches, originals = ([start_batch(source, ids[None]) for ids in IDS] for _ in range(2))
+    found, run = {}, functools.partial(run_block, source, 0)
+    with source.loaded_block(0) as block:
+        structure, _ = probe(block, functools.partial(run, start_batch(source, IDS)))
+        streams = _measure.TwoStreams(structure, run, batches, originals)
+        names = {module: name for name, module in linears_in(block).items()}
+        for number, stage in enumerate(structure.stages):
+            sums = streams.measure(number, names)
+            for linear in stage.linears:
+                found[names[linear]] = sums[linear].statistics(names[linear])
+                streams.set_solved(linear, noisy(matrix_of(linear)))
+        streams.advance()
+    return found, *(torch.cat([batch.hidden for batch in stream]) for stream in (batches, originals))
+
+
+def coarse(matrix):
+    return (matrix * 20).round() / 20
+
+
+def watch(model, *names):
+    """The inputs of some modules of the first block, and the block's output."""
+    block, seen = model.model.layers[0], []
+    hooks = [
+        block.get_submodule(name).register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten(0, 1)))
+        for name in names
+    ]
+    output = model(IDS, output_hidden_states=True).hidden_states[1]
+    for hook in hooks:
+        hook.remove()
+    return *seen, output
+
+
+@pytest.mark.parametrize("memo_bytes", [0, 50_000, 1 << 30])
+@torch.no_grad()
+def test_both_streams_match_two_whole_models(tmp_path, monkeypatch, memo_bytes):
+    monkeypatch.setattr(_measure, "_CPU_MEMO_BYTES", memo_bytes)
+    model = build()
+    found, hidden, original_hidden = measured(opened(model, tmp_path), coarse)
+    weight = model.model.layers[0].mlp.down_proj.weight.T.clone()
+    r0, x0, original_output = watch(model, "post_attention_layernorm", "mlp.down_proj")
+    for linear in linears_in(model.model.layers[0]).values():
+        linear.weight.copy_(coarse(linear.weight))
+    r, x, output = watch(model, "post_attention_layernorm", "mlp.down_proj")
+    assert error(found["mlp.down_proj"].hessian, x.T @ x / len(x)) < 1e-4
+    assert error(found["mlp.down_proj"].drift, x.T @ ((x0 - x) @ weight + r0 - r) / len(x)) < 1e-4
+    assert max(error(hidden, output), error(original_hidden, original_output)) < 1e-5
+
+
+@torch.no_grad()
+def test_an_expert_compares_the_same_tokens_in_both_streams(tmp_path):
+    model = build("qwen3_moe")
+    found, _, original_hidden = measured(opened(model, tmp_path), coarse)
+    layer = model.model.layers[0]
+    x0, original_output = watch(model, "mlp")
+    for linear in linears_in(layer.self_attn).values():
+        linear.weight.copy_(coarse(linear.weight))
+    x, _ = watch(model, "mlp")
+    routed, routed_before = ((layer.mlp.gate(each)[2] == 1).any(1) for each in (x, x0))
+    assert not torch.equal(routed, routed_before)
+    x, x0, weight = x[routed], x0[routed], layer.mlp.experts.gate_up_proj[1, :48].T
+    assert found["mlp.experts.1.gate_proj"].tokens == len(x)
+    assert error(found["mlp.experts.1.gate_proj"].drift, x.T @ (x0 - x) @ weight / len(x)) < 1e-4
+    assert error(original_hidden, original_output) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt2"])
+@torch.no_grad()
+def test_sampled_rows_follow_the_model(kind):
+    model = build(kind)
+    rows = sample_rows(model, 3, 20, 7, lambda _: None)
+    draws = torch.rand((3, 20), generator=torch.Generator().manual_seed(7))
+    cumulative = model(rows).logits[:, :-1].softmax(-1).cumsum(-1)
+    assert (rows[:, 0] == 1).all()
+    assert (
+        torch.searchsorted(cumulative, draws[:, 1:, None].contiguous())[..., 0] == rows[:, 1:]
+    ).float().mean() > 0.95

@@ -1,0 +1,128 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny_models import FIXTURES, build, save, tokenizer
+
+import quant_core
+from quant_core.cli._main import main
+from quant_core.cli._output import printable
+
+TEXT = "Light of short wavelength scatters most, and so the sky is blue. " * 40
+
+
+@pytest.fixture
+def quant(monkeypatch, capsys):
+    """Runs the command in this process. Returns its exit code or message, and what it printed."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["quant", *map(str, arguments)])
+        monkeypatch.setattr("quant_core.cli._main.log.handlers", [])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("command")
+    save(build(num_hidden_layers=1), folder / "in")
+    (folder / "text.txt").write_text(TEXT)
+    options = [
+        "--bits",
+        "3",
+        "--head-bits",
+        "16",
+        "--codebook",
+        "mcg",
+        "--override",
+        "down_proj:bits=5",
+        "--seq-len",
+        "64",
+    ]
+    command = [sys.executable, "-m", "quant_core", "quantize", "in", "out", "--calibration", "text.txt", *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    assert "Quantizing: 100%" in done.stderr
+    assert "7 layers at" in done.stdout
+    return folder
+
+
+def test_inspect(quant, home):
+    code, printed = quant("inspect", home / "out", "--json", "--device", "cpu")
+    layers = {layer["name"].rpartition(".")[2]: layer for layer in json.loads(printed)["layers"]}
+    assert code == 0
+    assert [(layers[name]["format"], layers[name]["bits"]) for name in ("q_proj", "down_proj", "lm_head")] == [
+        ("exl3", 3),
+        ("exl3", 5),
+        ("float32", 32),
+    ]
+    assert layers["q_proj"]["bits_per_weight"] == (128 * 128 * 3 + 256 * 16 + 32) / 96**2
+    assert "exl3 5 mcg" in quant("inspect", home / "out")[1]
+
+
+def test_generate_applies_the_chat_template(quant, home):
+    ids = torch.tensor([[1, *tokenizer()("[user]Why?")["input_ids"]]])
+    expected = quant_core.load(home / "out", "cpu").generate(ids, max_new_tokens=9, do_sample=False)[0, ids.shape[1] :]
+    text = printable(tokenizer().decode(expected, skip_special_tokens=True))
+    assert quant("generate", home / "out", "Why?", "--max-new-tokens", 9, "--device", "cpu") == (0, text + "\n")
+
+
+def test_eval(quant, home):
+    arguments = [
+        "--reference",
+        home / "in",
+        "--text",
+        home / "text.txt",
+        "--rows",
+        3,
+        "--seq-len",
+        50,
+        "--device",
+        "cpu",
+    ]
+    quantized, same = json.loads(quant("eval", home / "out", home / "in", *arguments, "--json")[1])
+    ids = torch.tensor(tokenizer()(TEXT)["input_ids"][:150]).view(3, 50)
+    ours, theirs = (quant_core.load(home / name, "cpu")(ids, labels=ids) for name in ("out", "in"))
+    kl = torch.nn.functional.kl_div(ours.logits.log_softmax(-1), theirs.logits.softmax(-1), reduction="sum") / 150
+    assert quantized["kl"] == pytest.approx(kl.item(), rel=1e-2)
+    assert quantized["perplexity"] == pytest.approx(ours.loss.exp().item(), rel=1e-3)
+    assert (same["kl"], same["top1_agreement"], same["tokens"]) == (0, 1, 150)
+    assert f"{quantized['kl']:.5f}" in quant("eval", home / "out", *arguments)[1]
+
+
+def test_doctor(quant):
+    code, printed = quant("doctor")
+    assert code == 0
+    assert "native kernels, checked against the reference" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quantize", "./nowhere", "new"], "there is no folder"),
+        (["quantize", "in", "new", "--bits", "0"], "from 1 to 8"),
+        (["quantize", "in", "new", "--method", "magic"], "this release has exl3"),
+        (["quantize", "in", "new", "--calibration", "absent.txt"], "there is no file absent.txt"),
+        (["quantize", "in", "new", "--seq-len", "999"], "context is 128"),
+        (["quantize", "in", "out"], "made with other bits"),
+        (["generate", "out", "x" * 200], "context is 128"),
+        (["generate", "out", " "], "prompt is empty"),
+        (["generate", FIXTURES / "llama-k4-mul1", "Hi"], "no tokenizer files"),
+        (["eval", FIXTURES / "llama-k4-mul1", "--reference", "in", "--text", "text.txt"], "vocabulary has 256"),
+        (["inspect", "text.txt"], "is a file"),
+    ],
+)
+def test_mistakes_give_one_message(quant, home, monkeypatch, arguments, message):
+    monkeypatch.chdir(home)
+    code, _ = quant(*arguments)
+    assert code.startswith("Error: ")
+    assert message in code
+    assert not (home / "new").exists()
+
+
+def test_control_characters_are_shown_as_text():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
