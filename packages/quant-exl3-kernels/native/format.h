@@ -49,7 +49,7 @@ constexpr float kMul1Offset = -1329.0f / 128.0f;
 // tile's last positions, picks that node: the one where the best path starts. The best path into
 // the node at the end nearly always starts there too, and is then the best ring through it. Only
 // otherwise is a second pass run, with the start forced. Low rates take longer to warm up.
-EXL3_HELPER int search_warmup(int half_bits) { return half_bits <= 3 ? 96 : half_bits <= 5 ? 64 : 40; }
+EXL3_HELPER int search_warmup(int half_bits) { return half_bits <= 3 ? 96 : half_bits <= 5 ? 64 : half_bits <= 7 ? 40 : 32; }
 constexpr float kTargetLimit = 3.999f;  // no codebook reaches further; targets are clamped to it
 
 // One matrix of a matmul. Its scales and bias are float16, and `bias` may be null.

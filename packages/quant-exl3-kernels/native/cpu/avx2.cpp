@@ -30,4 +30,5 @@ struct Width {
 #include "simd_matmul.h"
 #include "simd_search.h"
 
-const exl3::cpu::Kernels exl3::cpu::kAvx2 = {"avx2", Simd::kLanes, true, pick_int_step, pick_float_step, multiply};
+const exl3::cpu::Kernels exl3::cpu::kAvx2 = {"avx2", Simd::kLanes, true, pick_int_step, shortlist_step,
+                                            pick_float_step, multiply};

@@ -8,15 +8,27 @@ namespace exl3::cpu {
 
 // One Viterbi step over all 65536 states. With A bits added at this position and B at the next, a
 // state is (h: B bits, mid, lo: A bits); it leaves node (h, mid) and enters node (mid, lo).
-// `floor` is subtracted from every new cost, and the least new cost is returned. `next_row` is
-// where the following step will write; it has left the cache, and is fetched meanwhile.
-using IntStep = int (*)(const uint16_t* from, uint16_t* to, const uint16_t* next_row, const int16_t* table, int target, int floor);
-using FloatStep = float (*)(const float* from, float* to, const float* next_row, const float* table, float target, float floor);
+// `floor` is subtracted from every new cost, and the least new cost is returned.
+using IntStep = int (*)(const uint16_t* from, uint16_t* to, const int16_t* table, int target, int floor);
+using FloatStep = float (*)(const float* from, float* to, const float* table, float target, float floor);
 
 constexpr float kIntValueScale = 8192.0f;  // codebook values and targets as int16
 constexpr float kIntCostScale = 2048.0f;   // their squared difference after a rounding high multiply
+constexpr int kIntCostLimit = 0x7FFF;      // costs stop here, so that adding a squared difference cannot wrap
 constexpr int kIntGroup = 8;               // int table:   [mid / lanes][lo / 8][h][lo % 8][mid % lanes]
 constexpr int kFloatGroup = 32;            // float table: [node / 32][h][node % 32]
+
+// The same step at 4 bits, over a shortlist. Of the 16 states that enter a node, only those whose
+// values lie near the target can win. So the range of targets is cut into buckets, and each bucket
+// lists the few nearest states of every node. Costs are stored as [byte][mid][h], which lets one
+// byte shuffle look up the predecessors of 16 nodes.
+constexpr int kBuckets = 20;
+constexpr int kShortlist = 4;
+constexpr int kShortlistNodes = 4096;
+// Per bucket: [mid % 16 / parts][mid / 16][rank] of three vectors, each 128-bit part for one mid:
+// the 16 nodes' h as bytes, then the values for the first eight nodes, and for the last eight.
+constexpr int kShortlistBytes = kShortlistNodes * kShortlist * 3;
+using ShortlistStep = int (*)(const uint8_t* from, uint8_t* to, const uint8_t* table, int target, int floor);
 
 // The matmul works on quads: positions 4q .. 4q+3, which are four rows of one tile column. A quad
 // takes one 32-bit lane in each of two vectors, as the state pairs (0, 2) and (1, 3).
@@ -56,8 +68,9 @@ struct Kernels {
     int lanes;  // of 32 bits
     // At 4 bits, whether the lanes of a vector hold every other quad instead of consecutive ones.
     bool interleaves_quads;
-    IntStep (*int_step)(int a, int b);  // null where int16 costs are too coarse or not offered
-    FloatStep (*float_step)(int a, int b);
+    IntStep (*int_step)(int a, int b);  // below 4 bits; may be null
+    ShortlistStep shortlist_step;       // at 4 bits; may be null
+    FloatStep (*float_step)(int a, int b);  // for the rest: above 4 bits, int16 costs are too coarse
     void (*multiply)(const Panel&);
 };
 

@@ -8,7 +8,7 @@ namespace exl3::cpu {
 namespace {
 
 template <int A, int B>
-float float_step(const float* from, float* to, const float*, const float* table, float target, float floor) {
+float float_step(const float* from, float* to, const float* table, float target, float floor) {
     float least[kFloatGroup];
     std::fill_n(least, kFloatGroup, 1e30f);
     for (int node = 0; node < kStates >> B; node += kFloatGroup) {
@@ -32,8 +32,6 @@ float float_step(const float* from, float* to, const float*, const float* table,
     }
     return *std::min_element(least, least + kFloatGroup);
 }
-
-IntStep no_int_step(int, int) { return nullptr; }
 
 FloatStep pick_float_step(int a, int b) {
     static constexpr FloatStep whole[] = {float_step<1, 1>, float_step<2, 2>, float_step<3, 3>, float_step<4, 4>,
@@ -72,6 +70,6 @@ void multiply(const Panel& panel) {
 
 }  // namespace
 
-const Kernels kPortable = {"portable", 8, false, no_int_step, pick_float_step, multiply};
+const Kernels kPortable = {"portable", 8, false, nullptr, nullptr, pick_float_step, multiply};
 
 }  // namespace exl3::cpu

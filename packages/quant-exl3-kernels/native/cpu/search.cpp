@@ -1,179 +1,109 @@
 // Tail-biting Viterbi search (see format.h). Steps store costs, not predecessors: the trace back
 // repeats the comparisons along the winning path alone, which keeps them out of the inner loop.
-#include <algorithm>
-#include <cmath>
-#include <limits>
-#include <map>
-#include <mutex>
-#include <tuple>
-
-#include "aligned.h"
 #include "api.h"
-#include "codebook.h"
 #include "dispatch.h"
+#include "steppers.h"
 #include "threads.h"
 
 namespace exl3::cpu {
 namespace {
 
-struct IntCosts {
-    using Cost = uint16_t;
-    using Value = int16_t;
-    using Step = IntStep;
-    static constexpr float kCostScale = kIntCostScale;
-    static constexpr Cost kUnreachable = 0xFFFF;
-
-    static Step step(const Kernels& kernels, int a, int b) { return kernels.int_step(a, b); }
-    static Value value(float x) { return static_cast<Value>(std::lrint(x * kIntValueScale)); }
-    static int slot(int state, int a, int b, int lanes) {
-        const int h = state >> (16 - b), mid = state >> a & ((1 << (16 - a - b)) - 1), lo = state & ((1 << a) - 1);
-        const int group = std::min(1 << a, kIntGroup), shorts = 2 * lanes;
-        const int chunk = mid / shorts * ((1 << a) / group) + lo / group;
-        return (((chunk << b) + h) * group + lo % group) * shorts + mid % shorts;
-    }
-};
-
-struct FloatCosts {
-    using Cost = float;
-    using Value = float;
-    using Step = FloatStep;
-    static constexpr float kCostScale = 1.0f;
-    static constexpr Cost kUnreachable = std::numeric_limits<float>::infinity();
-
-    static Step step(const Kernels& kernels, int a, int b) { return kernels.float_step(a, b); }
-    static Value value(float x) { return x; }
-    static int slot(int state, int, int b, int) {
-        const int h = state >> (16 - b), node = state & ((1 << (16 - b)) - 1);
-        return (((node / kFloatGroup) << b) + h) * kFloatGroup + node % kFloatGroup;
-    }
-};
-
-// The trace back reads all states that enter one node.
-struct TraceOrder {
-    using Value = float;
-
-    static Value value(float x) { return x; }
-    static int slot(int state, int, int b, int) { return (state << b & 0xFFFF) | state >> (16 - b); }
-};
-
-// The codebook in the order that a step, or the trace back, reads it.
-template <class Order>
-const typename Order::Value* ordered_table(Codebook codebook, int a, int b, int lanes) {
-    static std::mutex mutex;
-    static std::map<std::tuple<Codebook, int, int, int>, Aligned<typename Order::Value>> tables;
-    const std::lock_guard<std::mutex> lock(mutex);
-    const auto [entry, is_new] = tables.try_emplace({codebook, a, b, lanes}, kStates);
-    auto* table = entry->second.data();
-    const float* values = codebook_values(codebook);
-    if (is_new)
-        for (int state = 0; state < kStates; ++state) table[Order::slot(state, a, b, lanes)] = Order::value(values[state]);
-    return table;
+// The values of the states that enter each node, side by side.
+const float* entering_values(Codebook codebook, int b) {
+    return kept_table<float>({codebook, 0, b, 0}, kStates, [b](float* table, const float* values) {
+        for (int state = 0; state < kStates; ++state) table[(state << b & 0xFFFF) | state >> (16 - b)] = values[state];
+    });
 }
 
-template <class Costs>
+template <class Stepper>
 class Viterbi {
-    using Cost = typename Costs::Cost;
+    using Cost = typename Stepper::Cost;
 
 public:
     Viterbi(const Kernels& kernels, int half_bits, Codebook codebook)
         : half_bits_(half_bits),
-          nodes_(kStates >> half_bits / 2),
+          nodes_(kStates >> bits(0)),
           values_(codebook_values(codebook)),
-          history_(size_t{kTileWeights + 2} * nodes_) {
-        for (int parity = 0; parity < 2; ++parity) {
-            const int a = new_bits(half_bits, parity), b = new_bits(half_bits, parity + 1);
-            steps_[parity] = Costs::step(kernels, a, b);
-            tables_[parity] = ordered_table<Costs>(codebook, a, b, kernels.lanes);
-            entering_[parity] = ordered_table<TraceOrder>(codebook, a, b, 0);
-        }
-    }
+          entering_{entering_values(codebook, bits(1)), entering_values(codebook, bits(0))},
+          steps_{{kernels, codebook, bits(0), bits(1)}, {kernels, codebook, bits(1), bits(0)}},
+          history_(size_t{kTileWeights + 1} * nodes_) {}
 
     void solve(const float* targets, float* values, uint16_t* states) {
         for (int i = 0; i < kTileWeights; ++i) targets_[i] = std::fmin(std::fmax(targets[i], -kTargetLimit), kTargetLimit);
         warm_up();
-        advance();
-        const int seam = trace(cheapest_end(), states, false);
+        const Cost least = advance();
+        int cheapest = 0;
+        while (cheapest < nodes_ - 1 && Stepper::get(costs(kTileWeights), cheapest) != least) ++cheapest;
+        const int seam = trace(cheapest, states, false);
         if (trace(seam, states, true) != seam) {
-            std::fill_n(costs(0), nodes_, Costs::kUnreachable);
-            costs(0)[seam] = 0;
+            for (int node = 0; node < nodes_; ++node) Stepper::set(costs(0), node, node == seam ? 0 : Stepper::kUnreachable);
             advance();
             trace(seam, states, false);
         }
-        // States are derived from their new bits, so they form a ring even if costs saturated.
+        // States are derived from their new bits, so they form a ring even if costs hit their limit.
         unsigned state = states[kTileWeights - 1];
         for (int i = 0; i < kTileWeights; ++i) {
-            const int bits = new_bits(half_bits_, i);
-            state = (state << bits | (states[i] & ((1u << bits) - 1))) & 0xFFFF;
+            state = (state << bits(i) | (states[i] & ((1u << bits(i)) - 1))) & 0xFFFF;
             states[i] = static_cast<uint16_t>(state);
             values[i] = values_[state];
         }
     }
 
 private:
+    int bits(int position) const { return new_bits(half_bits_, position); }
+
     // The cost of each node just before a position.
     Cost* costs(int position) const { return history_.data() + size_t(position) * nodes_; }
-
-    Cost step(int position, const Cost* from, Cost* to, Cost floor) const {
-        const int parity = position & 1;
-        return static_cast<Cost>(steps_[parity](from, to, to + nodes_, tables_[parity], Costs::value(targets_[position]), floor));
-    }
 
     void warm_up() {  // an even number of steps, so that it ends in costs(0)
         std::fill_n(costs(0), nodes_, Cost{0});
         Cost floor = 0;
         for (int i = kTileWeights - search_warmup(half_bits_); i < kTileWeights; ++i)
-            floor = step(i, costs(i & 1), costs(~i & 1), floor);
+            floor = steps_[i & 1](costs(i & 1), costs(~i & 1), targets_[i], floor);
     }
 
-    void advance() {
+    // Returns the least cost at the end.
+    Cost advance() {
         Cost floor = 0;
-        for (int i = 0; i < kTileWeights; ++i) floor = step(i, costs(i), costs(i + 1), floor);
-        least_at_end_ = floor;
-    }
-
-    int cheapest_end() const {
-        const Cost* last = costs(kTileWeights);
-        return static_cast<int>(std::find(last, last + nodes_, least_at_end_) - last);
+        for (int i = 0; i < kTileWeights; ++i) floor = steps_[i & 1](costs(i), costs(i + 1), targets_[i], floor);
+        return floor;
     }
 
     // Follows the best path into `node` at the end, and returns its first node. If `states` holds
     // another path of the same pass, the two are equal from where they first meet.
     int trace(int node, uint16_t* states, bool may_merge) const {
         for (int i = kTileWeights - 1; i >= 0; --i) {
-            const int a = new_bits(half_bits_, i), b = new_bits(half_bits_, i + 1);
-            const Cost* before = costs(i) + (node >> a);
+            const int a = bits(i), b = bits(i + 1);
             const float* values = entering_[i & 1] + (node << b);
             float least = std::numeric_limits<float>::infinity();
-            int best = 0;
+            int best = node;
             for (int h = 0; h < 1 << b; ++h) {
+                const int state = h << (16 - b) | node;
                 const float miss = values[h] - targets_[i];
-                const float cost = before[h << (16 - a - b)] + Costs::kCostScale * miss * miss;
-                best = cost < least ? h : best;
+                const float cost = Stepper::get(costs(i), state >> a) + Stepper::kCostScale * miss * miss;
+                best = cost < least ? state : best;
                 least = std::min(cost, least);
             }
-            const int state = best << (16 - b) | node;
-            if (may_merge && states[i] == state) break;
-            states[i] = static_cast<uint16_t>(state);
-            node = state >> a;
+            if (may_merge && states[i] == best) break;
+            states[i] = static_cast<uint16_t>(best);
+            node = best >> a;
         }
-        return states[0] >> new_bits(half_bits_, 0);
+        return states[0] >> bits(0);
     }
 
     int half_bits_;
     int nodes_;
     const float* values_;
+    const float* entering_[2];  // for even and odd positions
+    Stepper steps_[2];
     Aligned<Cost> history_;
-    typename Costs::Step steps_[2];
-    const typename Costs::Value* tables_[2];
-    const float* entering_[2];
-    Cost least_at_end_{};
     float targets_[kTileWeights];
 };
 
-template <class Costs>
+template <class Stepper>
 void search_with(const Kernels& kernels, const float* targets, float* values, uint16_t* states, int64_t tiles,
                  int half_bits, Codebook codebook, int threads) {
-    std::vector<Viterbi<Costs>> workers;
+    std::vector<Viterbi<Stepper>> workers;
     for (int i = 0; i < threads; ++i) workers.emplace_back(kernels, half_bits, codebook);
     parallel_for(tiles, threads, [&](int64_t tile, int worker) {
         const int64_t offset = tile * kTileWeights;
@@ -186,9 +116,10 @@ void search_with(const Kernels& kernels, const float* targets, float* values, ui
 void search(const float* targets, float* values, uint16_t* states, int64_t tiles, int half_bits, Codebook codebook,
             const std::string& isa, int threads) {
     const Kernels& kernels = kernels_for(isa);
-    const bool integer = kernels.int_step(new_bits(half_bits, 0), new_bits(half_bits, 1)) != nullptr;
-    (integer ? search_with<IntCosts> : search_with<FloatCosts>)(kernels, targets, values, states, tiles, half_bits,
-                                                                codebook, threads);
+    auto* run = search_with<FloatStepper>;
+    if (half_bits < 8 && kernels.int_step) run = search_with<IntStepper>;
+    if (half_bits == 8 && kernels.shortlist_step) run = search_with<ShortlistStepper>;
+    run(kernels, targets, values, states, tiles, half_bits, codebook, threads);
 }
 
 }  // namespace exl3::cpu

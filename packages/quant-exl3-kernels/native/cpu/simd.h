@@ -26,12 +26,13 @@ struct Simd : Width {
     static Int bit_or(Int a, Int b) { return EXL3_SI(or)(a, b); }
     static Int bit_xor(Int a, Int b) { return EXL3_SI(xor)(a, b); }
     static Int shuffle8(Int a, Int bytes) { return EXL3_MM(shuffle_epi8)(a, bytes); }
+    static Int zip_low8(Int a, Int b) { return EXL3_MM(unpacklo_epi8)(a, b); }
+    static Int zip_high8(Int a, Int b) { return EXL3_MM(unpackhi_epi8)(a, b); }
     static Int add_bytes(Int a) { return EXL3_MM(maddubs_epi16)(a, all16(0x0101)); }
 
     static Int add16(Int a, Int b) { return EXL3_MM(add_epi16)(a, b); }
     static Int sub16(Int a, Int b) { return EXL3_MM(sub_epi16)(a, b); }
     static Int sub_saturated16(Int a, Int b) { return EXL3_MM(subs_epi16)(a, b); }
-    static Int add_saturated_u16(Int a, Int b) { return EXL3_MM(adds_epu16)(a, b); }
     static Int sub_saturated_u16(Int a, Int b) { return EXL3_MM(subs_epu16)(a, b); }
     static Int min_u16(Int a, Int b) { return EXL3_MM(min_epu16)(a, b); }
     static Int mul_low16(Int a, Int b) { return EXL3_MM(mullo_epi16)(a, b); }
@@ -60,7 +61,8 @@ struct Simd : Width {
     static Float fma(Float a, Float b, Float c) { return EXL3_MM(fmadd_ps)(a, b, c); }
 
     // Stores each 128-bit part, `stride` elements apart.
-    static void store_parts(uint16_t* to, int stride, Int a) {
+    template <class T>
+    static void store_parts(T* to, int stride, Int a) {
         __m128i parts[kLanes / 4];
         split(a, parts);
         EXL3_UNROLL
