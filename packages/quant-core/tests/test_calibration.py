@@ -40,6 +40,7 @@ FILES = {
     "a.csv": table([["id", "text"], *enumerate(TEXTS)]),
     "one-column.csv": table([["text"], *([text] for text in TEXTS)]),
     "excel.CSV": "sep=;\nMy data\n\n" + table([[" TEXT ", "id"], ["", ""], *zip(TEXTS, "123", strict=True)], ";"),
+    "spaced.csv": "id, text\n" + "".join(f"1, {table([[text]])}" for text in TEXTS),
     "a.tsv": table([["id", "text"], *enumerate(TEXTS)], "\t"),
 }
 
@@ -59,7 +60,7 @@ def test_equal_text_gives_equal_rows(tmp_path, name, encoding, newline):
     st.lists(st.text(st.sampled_from('ab ,;"\n|\t\\é'), min_size=1), min_size=1, max_size=4), st.sampled_from(",;\t")
 )
 def test_any_text_survives_a_table(tmp_path_factory, texts, delimiter):
-    texts = ["x" + text for text in texts]
+    texts = [text + "x" for text in texts]
     path = tmp_path_factory.mktemp("table") / "data.csv"
     path.write_text(table([["n", "text"], *enumerate(texts)], delimiter), encoding="utf-8")
     assert rows_of(path) == rows_of(texts)
@@ -149,6 +150,7 @@ def test_bad_data_is_named(data, message):
     ("name", "content", "message"),
     [
         ("a.txt", b"fine\ncaf\xe9", "line 2: byte 0xe9"),
+        ("a.txt", b"The sky is blue.\x00\nIt is.", "line 1: a NUL"),
         ("a.parquet", b"PAR1\x00", "binary"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: invalid JSON"),
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3: it has the fields body"),

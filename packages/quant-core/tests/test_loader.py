@@ -103,6 +103,7 @@ def point_outside(folder):
         (lambda f: (f / "config.json").write_text("[" * 100000), "not valid JSON"),
         (lambda f: edit_config(f, lambda c: c.update(model_type="mine")), "own code is never run"),
         (lambda f: edit_config(f, lambda c: c.update(hidden_size="wide")), "config.json is not valid"),
+        (lambda f: edit_config(f, lambda c: c.update(hidden_act="SILU")), "does not know 'SILU'"),
         (lambda f: edit_config(f, lambda c: c.pop("quantization_config")), "no quantization_config"),
         (lambda f: edit_config(f, lambda c: c.update(quantization_config={"quant_method": "hqq"})), "'hqq'"),
         (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:-9]), "cannot read"),

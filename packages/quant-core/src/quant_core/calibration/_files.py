@@ -55,7 +55,8 @@ def _encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > 10 * min(even, odd):  # UTF-16 without a mark: spaces leave zeros on one side
+    # UTF-16 without a mark: spaces and Latin letters leave many zeros, all on one side.
+    if max(even, odd) > max(10 * min(even, odd), min(len(data), 4096) // 40, 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8-sig"
 
@@ -73,7 +74,8 @@ def _decode(path: Path) -> str:
             f"{path}, line {line}: byte {data[error.start]:#04x} is not {error.encoding}; {advice}"
         ) from error
     if "\0" in text:
-        raise QuantError(f"{path} holds binary data; {advice}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise QuantError(f"{path}, line {line}: a NUL character, as in binary data; {advice}")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
@@ -105,25 +107,25 @@ def is_one_record(first_item: object) -> bool:
     return isinstance(first_item, numbers.Number)
 
 
-def _header(path: Path, text: str) -> tuple[str, int]:
-    """The separator, and how many rows stand before the header."""
+def _header(path: Path, text: str) -> tuple[str, int, bool]:
+    """The separator, how many rows stand before the header, and whether spaces follow separators."""
     found = []
     for separator in _SEPARATORS:
-        rows = csv.reader(io.StringIO(text[:65536]), delimiter=separator, skipinitialspace=True)
+        rows = csv.reader(io.StringIO(text[:65536]), delimiter=separator)
         for number, cells in enumerate(itertools.islice(rows, _HEADER_ROWS)):
-            if any(cell.strip().lower() in FIELDS for cell in cells):
-                found.append((number, -len(cells), separator))
+            if any(cell.strip(' \t"').lower() in FIELDS for cell in cells):
+                found.append((number, -len(cells), separator, any(cell.startswith(" ") for cell in cells[1:])))
                 break
     if not found:
         raise QuantError(f"{path}: none of the first {_HEADER_ROWS} rows names a column 'text' or 'messages'")
-    number, negative_width, separator = min(found, key=lambda candidate: candidate[:2])
-    return ("\t" if negative_width == -1 and path.suffix.lower() == ".tsv" else separator), number
+    number, negative_width, separator, spaced = min(found, key=lambda candidate: candidate[:2])
+    return ("\t" if negative_width == -1 and path.suffix.lower() == ".tsv" else separator), number, spaced
 
 
 def _table_records(path: Path, text: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    separator, skipped = _header(path, text)
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=separator != "\t")
+    separator, skipped, spaced = _header(path, text)
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
         names = [cell.strip().lower() for cell in next(itertools.islice(rows, skipped, None))]
         if repeated := [field for field in FIELDS if names.count(field) > 1]:

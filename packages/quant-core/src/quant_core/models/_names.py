@@ -19,7 +19,9 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
-    except (ValueError, ImportError, RuntimeError) as error:
+    except KeyError as error:
+        raise QuantError(f"{checkpoint.folder / 'config.json'}: transformers does not know {error}") from error
+    except (ValueError, TypeError, ArithmeticError, ImportError, RuntimeError) as error:
         raise QuantError(
             f"{checkpoint.folder} is not a causal language model that can be built: {first_line(error)}"
         ) from error
