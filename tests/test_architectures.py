@@ -1,12 +1,13 @@
 """Quantize, load and generate, for models of many shapes."""
 
 import json
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny_models import ARCHITECTURES, build, edit_tensors, error, needs_gpu, save, token_ids
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import quant_core
 from quant_core import EXL3, QuantError
@@ -38,7 +39,7 @@ def test_quantize_load_and_generate(tmp_path, kind, device):
     assert logit_error(quantized, model) < 0.08
     assert all(module.error < 5e-4 and module.tokens and module.damping for module in report.modules)
     plain = [name for name, weight in quantized.named_parameters() if weight.ndim > 1 and min(weight.shape) > 3]
-    assert all(any(part in name for part in ("embed", "wte", "wpe")) for name in plain)
+    assert [name for name in plain if re.search(r"\.\d+\.|head", name)] == []
 
     prompt = HELD_OUT[:1, :6].to(device)
     generated = quantized.generate(prompt, max_new_tokens=6, min_new_tokens=6, do_sample=False)
@@ -147,8 +148,8 @@ def test_ragged_rows_count_only_their_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("broken", "calibration", "message"),
     [
-        ("mlp.up_proj.weight", token_ids(), "layers.0.mlp.up_proj: its weights hold NaN"),
-        ("post_attention_layernorm.weight", token_ids(), "layers.0.mlp.gate_proj: its inputs .* NaN"),
+        ("mlp.up_proj.weight", token_ids(), "layers.0.mlp.up_proj.weight holds NaN"),
+        ("post_attention_layernorm.weight", token_ids(), "post_attention_layernorm.weight holds NaN"),
         ("mlp.up_proj.weight", None, "layers.0.mlp.up_proj.weight holds NaN"),
     ],
 )
@@ -158,3 +159,31 @@ def test_nan_stops_the_run_and_is_named(tmp_path, broken, calibration, message):
     with pytest.raises(QuantError, match=message):
         round_trip(model, tmp_path, calibration=calibration)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_activations_that_overflow_stop_the_run(tmp_path):
+    model = build()
+    model.model.layers[0].post_attention_layernorm.weight[3] = 1e30
+    with pytest.raises(QuantError, match=r"layers.0.mlp.gate_proj: its inputs .* overflow"):
+        round_trip(model, tmp_path)
+
+
+def test_integer_weights_are_refused(tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    edit_tensors(save(build(), tmp_path / "in"), lambda tensors: tensors.update({name: tensors[name].to(torch.int8)}))
+    with pytest.raises(QuantError, match=f"{name} is stored as integers"):
+        quant_core.quantize(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_subclass_of_linear_that_only_multiplies(tmp_path):
+    config = AutoConfig.for_model("falcon", vocab_size=260, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    report, quantized = round_trip(model, tmp_path)
+    assert len(report.modules) == 4
+    assert logit_error(quantized, model) < 0.05
+
+
+def test_a_layer_whose_weight_the_model_reads_itself_is_refused(tmp_path):
+    model = build("mamba", num_hidden_layers=1, tie_word_embeddings=False)
+    with pytest.raises(QuantError, match=r"reads lm_head.weight itself.*'lm_head\$:skip'"):
+        round_trip(model, tmp_path)

@@ -110,6 +110,12 @@ def test_repeating_a_run_changes_nothing_and_another_is_refused(source, result):
     assert contents(out) == before
 
 
+def test_a_result_that_has_lost_a_file_is_not_called_finished(source, result, tmp_path):
+    (shutil.copytree(result[0], tmp_path / "out") / "tokenizer.json").unlink()
+    with pytest.raises(QuantError, match=r"lacks tokenizer\.json"):
+        run(source, tmp_path / "out")
+
+
 def test_the_seed_decides_the_bytes_and_shards_do_not(source, result, tmp_path, monkeypatch):
     expected = load_file(result[0] / "model.safetensors")
     run(source, tmp_path / "seed", seed=1)

@@ -71,6 +71,7 @@ def test_python_forms_agree(tmp_path):
     (tmp_path / "first.txt").write_text(TEXTS[0], newline="\r\n")
     assert rows_of(iter(TEXTS)) == rows_of({"text": text} for text in TEXTS) == expected
     assert rows_of([tmp_path / "first.txt", *TEXTS[1:]]) == expected
+    assert rows_of({"messages": [], "text": text} for text in TEXTS) == expected
     assert rows_of(expected) == rows_of([{"input_ids": torch.tensor(row)} for row in expected]) == expected
 
 
@@ -138,6 +139,7 @@ def test_trimming_is_stated(caplog):
         ([{"messages": [{"from": "human"}]}], "'role' and a 'content'"),
         ("missing.txt", "there is no file"),
         ("Some text,\nnot a path", "list of strings"),
+        ([__file__], "names a file; pass Path"),
         (7, "path or an iterable"),
     ],
 )

@@ -44,6 +44,13 @@ ARCHITECTURES = {
         "rope_parameters": {"rope_type": "default"},
         **_MIXED,
     },
+    "gemma4_text": {
+        "num_kv_shared_layers": 1,
+        "layer_types": ["full_attention"] * 2,
+        "global_head_dim": 24,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+    },
     "gpt_neox": {},
     "gptj": {"n_inner": 112, "rotary_dim": 8},
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from .._errors import QuantError, about, first_line, log
 from ._files import FIELDS, Record, is_one_record, read_records
 
 Data = str | os.PathLike[str] | Iterable[Any]
+_FILE_NAME = re.compile(r".{1,250}\.\w{1,11}")
 _SETTLED_TOKENS = 256  # before the cut in a long text, tokens are taken to be the whole text's
 
 
@@ -53,11 +55,13 @@ def _records(data: Data) -> Iterator[Record]:
     if isinstance(data, str | os.PathLike):
         if isinstance(data, str) and ("\n" in data or len(data) > 1000):
             raise QuantError("a single string is taken as a file's path; pass text as a list of strings")
-        yield from read_records(Path(data).expanduser())
+        yield from read_records(Path(os.path.expanduser(data)))
     elif _is_single_record(data):
         yield "the data", data
     elif isinstance(data, Iterable):
         for number, item in enumerate(data, 1):
+            if isinstance(item, str) and _FILE_NAME.fullmatch(item) and os.path.isfile(item):
+                raise QuantError(f"item {number} would be read as text, but names a file; pass Path({item!r})")
             yield from _records(item) if isinstance(item, os.PathLike) else [(f"item {number}", item)]
     else:
         raise QuantError(f"the data is a {type(data).__name__}; pass a file's path or an iterable")
@@ -67,9 +71,13 @@ def _lowered(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
 def _fields(record: object) -> dict[str, Any]:
     """A record as a mapping with `input_ids`, `messages` or `text`. Empty for a blank one."""
-    if record is None or (isinstance(record, list | tuple | dict) and not record):
+    if _is_blank(record):
         return {}
     if isinstance(record, str):
         return {"text": record}
@@ -79,7 +87,7 @@ def _fields(record: object) -> dict[str, Any]:
             raise QuantError(
                 f"it has the fields {', '.join(list(fields)[:8])}; it needs 'text', 'messages' or 'input_ids'"
             )
-        return {key: value for key, value in fields.items() if value is not None}
+        return {key: value for key, value in fields.items() if not _is_blank(value)}
     return {"messages" if isinstance(record, list | tuple) and isinstance(record[0], Mapping) else "input_ids": record}
 
 
@@ -166,8 +174,6 @@ class RowMaker:
         turns = [_lowered(turn) for turn in messages]
         if not all(isinstance(turn.get("role"), str) and ("content" in turn or "tool_calls" in turn) for turn in turns):
             raise QuantError("every message needs a 'role' and a 'content'")
-        if not turns:
-            return
         if not self._tokenizer().chat_template:
             raise QuantError("it is a conversation, but the model has no chat template; pass 'text' instead")
         turns = [turn | {"role": turn["role"].strip().lower()} for turn in turns]

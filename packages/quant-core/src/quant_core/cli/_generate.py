@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jinja2
 import torch
 from transformers import TextStreamer
 
-from .._errors import QuantError
+from .._errors import QuantError, first_line
 from ..models._whole import context_length
 from ._output import printable
 
@@ -18,10 +19,15 @@ class _Printer(TextStreamer):
 def prompt_ids(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     if not prompt.strip():
         raise QuantError("the prompt is empty")
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise QuantError("the prompt is not valid UTF-8")
     chat = bool(tokenizer.chat_template) and not raw
     if chat:
         turns = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        try:
+            prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise QuantError(f"the model's chat template fails ({first_line(error)}); --raw leaves it out") from error
     ids: list[int] = tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]
     return ids
 
@@ -31,6 +37,8 @@ def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temp
         if len(ids) >= context:
             raise QuantError(f"the prompt has {len(ids)} tokens, and the model's context is {context}")
         max_new_tokens = min(max_new_tokens, context - len(ids))
+    if max(ids) >= (size := model.get_input_embeddings().num_embeddings):
+        raise QuantError(f"the tokenizer gives the id {max(ids)}, but the model's vocabulary has {size} tokens")
     inputs = torch.tensor([ids], device=model.device)
     model.generate(
         inputs,
@@ -38,5 +46,5 @@ def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temp
         max_new_tokens=max_new_tokens,
         pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
         streamer=_Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+        **({"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}),
     )

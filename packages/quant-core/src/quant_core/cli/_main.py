@@ -1,6 +1,7 @@
 """The commands, and how their mistakes are reported."""
 
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,7 +77,7 @@ def quantize_command(
         device=device,
         seed=seed,
     )
-    size = sum(path.stat().st_size for path in out.expanduser().glob("*.safetensors"))
+    size = sum(path.stat().st_size for path in Path(os.path.expanduser(out)).glob("*.safetensors"))
     print(
         f"{printable(out)}: {len(report.modules)} layers at {report.bits_per_weight:.2f} bits per weight, "
         f"with padding and scales; {size / 1e6:.1f} MB in all; made in {report.seconds:.0f} s."
@@ -92,7 +93,7 @@ def generate_command(
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     device: Device = "auto",
     backend: Backend = "auto",
-    seed: int = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
 ) -> None:
     """Answer PROMPT with MODEL."""
     checkpoint = Checkpoint(model)
@@ -170,5 +171,8 @@ def main() -> None:
         app(prog_name="quant")
     except (QuantError, OSError) as error:
         sys.exit(f"Error: {printable(error)}")
-    except (MemoryError, torch.OutOfMemoryError) as error:
+    except (MemoryError, RuntimeError) as error:
+        # torch has an exception type for a GPU's memory, and only a message for the CPU's.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
         sys.exit(f"Error: out of memory ({first_line(error)}). Try fewer --rows, or another --device.")

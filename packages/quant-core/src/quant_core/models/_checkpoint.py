@@ -39,7 +39,7 @@ _DTYPES = {
 
 
 def _find_folder(model: str | os.PathLike[str]) -> Path:
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     if folder.is_dir():
         return folder
     if folder.exists():
@@ -148,7 +148,7 @@ class Checkpoint:
             raise QuantError(f"{self.folder} has no tokenizer files, so it cannot take text")
         try:
             return AutoTokenizer.from_pretrained(self.folder, config=self.config(), trust_remote_code=False)
-        except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
+        except Exception as error:  # the tokenizers library raises this base class itself
             raise QuantError(f"cannot load the tokenizer of {self.folder}: {first_line(error)}") from error
 
     def side_files(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """One view of `nn.Linear` and GPT-2's transposed `Conv1D`."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,8 +9,21 @@ from transformers.pytorch_utils import Conv1D
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own, such as some routers, is not one."""
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    return isinstance(module, nn.Linear) and _acts_as_linear(module)
+
+
+def _acts_as_linear(module: nn.Linear) -> bool:
+    """Whether a subclass's own forward is just the product. Falcon's is, and some routers' is not."""
+    x, weight, bias = torch.arange(-12.0, 12.0, dtype=torch.float32, device="cpu").view(6, 4).split([1, 4, 1])
+    twin = copy.copy(module)
+    vars(twin)["_parameters"] = {"weight": weight, "bias": bias[0]}
+    try:
+        y = type(module).forward(twin, x)
+    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError):
+        return False
+    return isinstance(y, torch.Tensor) and torch.equal(y, x @ weight.T + bias)
 
 
 def matrix_of(linear: Any) -> torch.Tensor:

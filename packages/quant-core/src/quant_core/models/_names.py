@@ -34,7 +34,7 @@ class Names:
         self.conversions = _internals.Conversions(model)
         self._prefix = f"{model.base_model_prefix}."
         self._modules = dict(model.named_modules())
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._expected = dict(model.state_dict())
         self._optional = _internals.may_be_missing(model)
         self.tied: dict[str, str] = dict(model.all_tied_weights_keys)
         self.experts = {name: module for name, module in self._modules.items() if is_stacked_experts(module)}
@@ -61,17 +61,20 @@ class Names:
         for key, header in headers.items():
             targets, converted = self.conversions.targets(key)
             found.update(targets)
-            plain = targets and not converted and targets[0].rpartition(".")[0] not in replaced
-            if plain and header.shape != self._shapes[targets[0]]:
+            if not targets or targets[0].rpartition(".")[0] in replaced:
+                continue
+            if self._expected[targets[0]].is_floating_point() and not header.is_floating_point():
+                raise QuantError(f"{key} is stored as integers or 8-bit floats; the model needs plain floats")
+            if not converted and header.shape != self._expected[targets[0]].shape:
                 raise QuantError(
-                    f"{key} has shape {list(header.shape)}; the config needs {list(self._shapes[targets[0]])}"
+                    f"{key} has shape {list(header.shape)}; the config needs {list(self._expected[targets[0]].shape)}"
                 )
         for one, other in self.tied.items():
             if one in found or other in found:
                 found.update((one, other))
         missing = [
             name
-            for name in self._shapes
+            for name in self._expected
             if name not in found
             and name.rpartition(".")[0] not in replaced
             and not any(re.search(pattern, name) for pattern in self._optional)

@@ -15,6 +15,7 @@ from ._experts import SplitExperts
 from ._linears import is_linear, matrix_of
 from ._names import Names, skeleton
 
+UNKNOWN_LAYER = "large, but of a kind that cannot be quantized"
 TINY = 16
 """A projection with fewer inputs or outputs is left alone: padding would outweigh it."""
 
@@ -57,6 +58,7 @@ class Source:
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
         self.model = skeleton(checkpoint, dtype)
         self.config = self.model.config.get_text_config()
+        self.vocabulary: int = self.model.get_input_embeddings().num_embeddings
         self._names = Names(self.model)
         with about(checkpoint.folder):
             self._names.require_complete(checkpoint.tensors.headers)
@@ -118,7 +120,11 @@ class Source:
         siblings = model.get_submodule(name.rpartition(".")[0]).children()
         widths = {len(sibling) for sibling in siblings if isinstance(sibling, nn.ModuleList)}
         if not is_linear(module):
-            return "router" if widths & {len(p) for p in module.parameters() if p.ndim == 2} else "not a linear layer"
+            matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
+            if any(len(weight) in widths for weight in matrices):
+                return "router"
+            large = any(weight.numel() >= self.config.hidden_size**2 for weight in matrices)
+            return UNKNOWN_LAYER if large else "not a linear layer"
         if experts:
             return None
         if matrix_of(module).shape[1] in widths:
@@ -145,6 +151,9 @@ class Source:
         tensors = self.checkpoint.tensors.read(keys)
         if misfits := _internals.load_tensors(self.model, tensors, self.device, self.dtype):
             raise QuantError(f"{self.checkpoint.folder}: the stored tensors do not add up to {some(misfits)}")
+        for name, weight in self.model.named_parameters():
+            if self._block_of(name) == block and not weight.is_meta and not weight.isfinite().all():
+                raise QuantError(f"{name} holds NaN or infinity")
         modules = [module for name, module in self.model.named_modules() if self._block_of(name) == block]
         _internals.rebuild_buffers(self.model, modules, self.device)
 

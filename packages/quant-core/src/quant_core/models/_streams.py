@@ -40,6 +40,35 @@ class Batch:
     """Whether this model's blocks return a tuple that starts with the hidden state."""
 
 
+def require_only_called(linears: Mapping[nn.Module, str], run: Callable[[], object]) -> None:
+    """Raises if the model reaches for a linear's weight itself, which a packed layer does not have."""
+    weights = {linear: linear.get_parameter("weight") for linear in linears}
+
+    def call(linear: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        linear.weight = weights[linear]
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            del linear.weight
+
+    for linear in linears:
+        del linear.weight
+    try:
+        with intercepted({linear: functools.partial(call, linear) for linear in linears}):
+            run()
+    except AttributeError as error:
+        if error.name != "weight" or not isinstance(error.obj, nn.Module) or error.obj not in linears:
+            raise
+        name = linears[error.obj]
+        raise QuantError(
+            f"the model reads {name}.weight itself, so that layer cannot be packed; "
+            f"leave it out with the override '{name.rpartition('.')[2]}$:skip'"
+        ) from None
+    finally:
+        for linear, weight in weights.items():
+            linear.weight = weight
+
+
 def start_batch(source: Source, ids: torch.Tensor) -> Batch:
     """Runs the model with empty blocks, to learn what each of them is called with."""
     ids = ids.to(source.device)
@@ -55,7 +84,7 @@ def _record(source: Source, ids: torch.Tensor, in_tuple: bool) -> Batch | None:
 
     def record(index: int, _forward: Any, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")
-        if index != len(inputs) or (inputs and hidden is not inputs[0]):
+        if index != len(inputs) or (inputs and not hidden.is_set_to(inputs[0])):
             raise Stop
         inputs.append(hidden)
         arguments.append((args[1:], kwargs))

@@ -23,7 +23,8 @@ def natural_dtype(config: Any, device: torch.device) -> torch.dtype:
 
 
 def context_length(config: Any) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return length if isinstance(length, int) and length > 0 else None
 
 

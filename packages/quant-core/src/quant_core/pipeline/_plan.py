@@ -50,7 +50,7 @@ def parse_override(text: str, method: Method) -> Override:
             raise QuantError("write it as 'REGEX:bits=6' or 'REGEX:skip'")
         try:
             compiled = re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise QuantError(f"the pattern is not a regular expression ({error})") from error
         settings = None if skip else {name.strip().lower().replace("-", "_"): _value(value) for name, _, value in pairs}
         if settings:

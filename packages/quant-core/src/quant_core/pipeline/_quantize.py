@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .._errors import QuantError, log
+from .._errors import QuantError, log, some
 from .._kernels import choose_device
 from ..calibration._rows import Amount, Data, RowMaker
 from ..methods._base import Method
 from ..methods._exl3 import EXL3
 from ..models._checkpoint import Checkpoint
-from ..models._source import Source
+from ..models._source import UNKNOWN_LAYER, Source
 from ..models._whole import context_length, load_whole, natural_dtype, sample_rows
 from . import _report
 from ._output import check_destination, work_folder
@@ -57,14 +57,13 @@ def quantize(
     if not hasattr(method, "solve") or isinstance(method, type):
         raise QuantError(f"method is {method!r}; pass settings such as quant_core.EXL3(bits=4)")
     parsed = [parse_override(text, method) for text in ([overrides] if isinstance(overrides, str) else overrides)]
-    device, out = choose_device(device), Path(out).expanduser().resolve()
+    device, out = choose_device(device), Path(os.path.expanduser(out)).resolve()
     checkpoint = Checkpoint(model)
     finished = check_destination(out, checkpoint.folder)
     source = Source(checkpoint, device, natural_dtype(checkpoint.config(), device))
     plan = make_plan(source, method, head_bits, parsed)
     amount = Amount(rows, seq_len, *((32, 512) if device.type == "cpu" else (128, 2048)), context_length(source.config))
-    vocabulary = source.model.get_input_embeddings().num_embeddings
-    maker = RowMaker(lambda: checkpoint.tokenizer, vocabulary, amount, start_token=True)
+    maker = RowMaker(lambda: checkpoint.tokenizer, source.vocabulary, amount, start_token=True)
     given = None if calibration is None else maker.rows(calibration)
     request = {
         "source": checkpoint.digest(),
@@ -76,7 +75,7 @@ def quantize(
         "seed": seed,
     }
     if finished:
-        return _same_request(finished, request, out)
+        return _same_request(finished, request, out, checkpoint)
 
     notes = _notes(source, plan, method, sum(map(len, given)) if given else amount.count * amount.length)
     for note in notes:
@@ -86,11 +85,12 @@ def quantize(
     needed = sum(checkpoint.tensors.headers[key].nbytes for key in carried.values())
     needed += int(sum(2 * linear.weights * own.bits / 8 for linear, own in plan.methods.items()))
     with work_folder(out, needed) as work, torch.no_grad():
+        solver = Solver(source, plan, seed)
         token_rows = given or _sample(source, amount, seed, progress)
         reports: list[ModuleReport] = []
         layers: dict[str, dict[str, torch.Tensor]] = {}
         with _bar("Quantizing", sum(linear.weights for linear in plan.methods), "weights", progress) as bar:
-            for block in Solver(source, plan, token_rows, seed, bar.update).blocks():
+            for block in solver.blocks(token_rows, bar.update):
                 work.add_block(block.tensors)
                 reports += block.reports
                 layers |= {name: {s: t.to("meta") for s, t in own.items()} for name, own in block.tensors.items()}
@@ -120,13 +120,15 @@ def _digest(rows: list[torch.Tensor]) -> str:
     return hashlib.sha256(json.dumps([row.tolist() for row in rows]).encode()).hexdigest()
 
 
-def _same_request(finished: Report, request: dict[str, Any], out: Path) -> Report:
+def _same_request(finished: Report, request: dict[str, Any], out: Path, source: Checkpoint) -> Report:
     # A setting that the report does not know was added after it was written.
     if changed := [name for name, value in request.items() if finished.request.get(name, value) != value]:
         raise QuantError(
             f"{out} holds a model made with other {', '.join(changed)}; remove it or choose another folder"
         )
-    Checkpoint(out)  # raises if its files have gone missing since
+    if lost := [str(file) for file in source.side_files() if not (out / file).exists()]:
+        raise QuantError(f"{out} holds this result but lacks {some(lost)}; copy that from {source.folder}")
+    Checkpoint(out)  # raises if its weights or config have been damaged since
     log.info("%s already holds this result.", out)
     return finished
 
@@ -142,6 +144,8 @@ def _notes(source: Source, plan: Plan, method: Method, tokens: int) -> list[str]
         linear.stored_name: (linear.in_features, linear.out_features, own.bits) for linear, own in plan.methods.items()
     }
     notes = method.peer_limits(sizes, source.config.hidden_size)
+    if unknown := [name for name, reason in plan.kept.items() if reason == UNKNOWN_LAYER]:
+        notes.append(f"Large weights stay as they are in modules that are not linear layers: {some(unknown)}.")
     widest = max(linear.in_features for linear in plan.methods)
     if tokens < _TOKENS_PER_CHANNEL * widest:
         notes.append(

@@ -16,7 +16,8 @@ from ..methods._objective import require_finite
 from ..models._linears import bias_of, matrix_of
 from ..models._probe import Stage, Structure, probe
 from ..models._source import Linear, Source
-from ..models._streams import Batch, run_block, run_head, start_batch
+from ..models._streams import Batch, require_only_called, run_block, run_head, start_batch
+from ..models._whole import context_length
 from ._measure import TwoStreams
 from ._plan import Plan
 from ._report import ModuleReport
@@ -38,38 +39,49 @@ def module_seed(seed: int, name: str) -> int:
 
 
 class Solver:
-    def __init__(
-        self, source: Source, plan: Plan, rows: list[torch.Tensor], seed: int, advance: Callable[[int], object]
-    ) -> None:
-        self._source, self._plan, self._seed, self._advance = source, plan, seed, advance
+    def __init__(self, source: Source, plan: Plan, seed: int) -> None:
+        """Checks what it can of the model before any time is spent on calibration."""
+        self._source, self._plan, self._seed = source, plan, seed
         source.load_outside_blocks()
-        batches = batched(rows, _BATCH_TOKENS.get(source.device.type, 2048))
-        # Each stream is recorded by itself: blocks may share state through their arguments.
-        self._batches = [start_batch(source, ids) for ids in batches]
-        drift = any(method.needs_drift for method in plan.methods.values())
-        self._originals = [start_batch(source, ids) for ids in batches] if drift else []
-        self._probe = start_batch(source, batches[-1][:1, :_PROBE_TOKENS])
+        length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
+        self._probe = start_batch(source, torch.arange(3, 3 + length)[None] % source.vocabulary)
+        self._require_packable(None, functools.partial(run_head, source))
 
-    def blocks(self) -> Iterator[SolvedBlock]:
-        """Each block in turn, and then the head."""
+    def _planned(self, block: int | None) -> dict[nn.Module, Linear]:
+        linears = [linear for linear in self._plan.methods if linear.block == block]
+        return {self._source.model.get_submodule(linear.name): linear for linear in linears}
+
+    def _require_packable(self, block: int | None, run: Callable[[Batch], torch.Tensor]) -> None:
+        if names := {module: linear.name for module, linear in self._planned(block).items()}:
+            require_only_called(names, functools.partial(run, self._probe))
+
+    def blocks(self, rows: list[torch.Tensor], advance: Callable[[int], object]) -> Iterator[SolvedBlock]:
+        """Each block in turn, and then the head. `advance` is told how many weights have been solved."""
         source = self._source
+        token_batches = batched(rows, _BATCH_TOKENS.get(source.device.type, 2048))
+        # Each stream is recorded by itself: blocks may share state through their arguments.
+        batches = [start_batch(source, ids) for ids in token_batches]
+        drift = any(method.needs_drift for method in self._plan.methods.values())
+        originals = [start_batch(source, ids) for ids in token_batches] if drift else []
         for index in range(len(source.blocks)):
             with source.loaded_block(index) as block:
                 run = functools.partial(run_block, source, index)
+                self._require_packable(index, run)
                 structure, self._probe.hidden = probe(block, functools.partial(run, self._probe))
-                solved = self._solve(index, structure, run)
+                streams = TwoStreams(structure, run, batches, originals)
+                solved = self._solve(index, structure, streams, advance)
+                streams.advance()
+            del streams  # it holds the block's weights
             yield solved
-        if head := next((linear for linear in self._plan.methods if linear.block is None), None):
-            structure = Structure([Stage([[source.model.get_submodule(head.name)]])])
-            yield self._solve(None, structure, functools.partial(run_head, source))
+        if head := self._planned(None):
+            structure = Structure([Stage([list(head)])])
+            streams = TwoStreams(structure, functools.partial(run_head, source), batches, originals)
+            yield self._solve(None, structure, streams, advance)
 
-    def _solve(self, block: int | None, structure: Structure, run: Callable[[Batch], torch.Tensor]) -> SolvedBlock:
-        streams = TwoStreams(structure, run, self._batches, self._originals)
-        planned = {
-            self._source.model.get_submodule(linear.name): linear
-            for linear in self._plan.methods
-            if linear.block == block
-        }
+    def _solve(
+        self, block: int | None, structure: Structure, streams: TwoStreams, advance: Callable[[int], object]
+    ) -> SolvedBlock:
+        planned = self._planned(block)
         solved = SolvedBlock()
         for number, stage in enumerate(structure.stages):
             names = {module: planned[module].name for module in stage.linears if module in planned}
@@ -79,8 +91,7 @@ class Solver:
                 with about(linear.name):
                     matrix = self._solve_linear(linear, module, sums.pop(module).statistics(linear.name), solved)
                 streams.set_solved(module, matrix)
-        if block is not None:
-            streams.advance()
+                advance(linear.weights)
         return solved
 
     def _solve_linear(
@@ -104,5 +115,4 @@ class Solver:
                 fallback=solution.fallback,
             )
         )
-        self._advance(weight.numel())
         return solution.matrix
