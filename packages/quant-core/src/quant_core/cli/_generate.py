@@ -7,7 +7,7 @@ import torch
 from transformers import TextStreamer
 
 from .._errors import QuantError, first_line
-from ..models._whole import context_length
+from ..models._whole import context_length, growing_attention
 from ._output import printable
 
 
@@ -40,11 +40,12 @@ def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temp
     if max(ids) >= (size := model.get_input_embeddings().num_embeddings):
         raise QuantError(f"the tokenizer gives the id {max(ids)}, but the model's vocabulary has {size} tokens")
     inputs = torch.tensor([ids], device=model.device)
-    model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=max_new_tokens,
-        pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
-        streamer=_Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        **({"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}),
-    )
+    with growing_attention():
+        model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=max_new_tokens,
+            pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
+            streamer=_Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **({"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}),
+        )

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from .._errors import QuantError, first_line
@@ -13,7 +15,7 @@ from . import _internals
 from ._checkpoint import Checkpoint
 from ._streams import intercepted
 
-_CACHE_BYTES = 2 << 30  # on a CPU; a GPU gives an eighth of its memory
+_CPU_SPARE_BYTES = 2 << 30  # for the attention cache, and again for repacked weights
 
 
 def natural_dtype(config: Any, device: torch.device) -> torch.dtype:
@@ -26,6 +28,11 @@ def context_length(config: Any) -> int | None:
     text = config.get_text_config()
     length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def growing_attention() -> AbstractContextManager[object]:
+    """For token-by-token runs. cuDNN's attention plans anew for each length, which takes longer than a step."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
@@ -54,21 +61,32 @@ def sample_rows(model: Any, rows: int, length: int, seed: int, advance: Callable
     room = (
         torch.cuda.get_device_properties(model.device).total_memory // 8
         if model.device.type == "cuda"
-        else _CACHE_BYTES
+        else _CPU_SPARE_BYTES
     )
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     row_bytes = 2 * config.num_hidden_layers * length * width * model.dtype.itemsize
     parts = draws.to(model.device).split(max(1, room // row_bytes))
-    linears = [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
-    with intercepted({linear: functools.partial(_few_rows_product, linear) for linear in linears}):
+    with growing_attention(), intercepted(_prepacked_linears(model, len(parts[0]))):
         return torch.cat([_sample_batch(model, start, part, advance) for part in parts]).cpu()
 
 
-def _few_rows_product(linear: nn.Linear, _forward: Any, x: torch.Tensor) -> torch.Tensor:
-    """As `W x^T`: with few rows, a CPU's BLAS spends half the time of `x W^T` on repacking the weight."""
-    y = (linear.weight @ x.reshape(-1, x.shape[-1]).T.contiguous()).T.contiguous().view(*x.shape[:-1], -1)
-    return y if linear.bias is None else y + linear.bias
+def _prepacked_linears(model: Any, rows: int) -> dict[nn.Module, Callable[..., Any]]:
+    """With few rows, a CPU's BLAS spends 40% of its time repacking weights. oneDNN can do that once."""
+    operators = torch.ops.mkldnn
+    if model.device.type != "cpu" or not hasattr(operators, "_reorder_linear_weight"):
+        return {}
+
+    def product(weight: torch.Tensor, bias: torch.Tensor | None, _forward: Any, x: torch.Tensor) -> torch.Tensor:
+        return operators._linear_pointwise(x, weight, bias, "none", [], "")
+
+    products: dict[nn.Module, Callable[..., Any]] = {}
+    room = _CPU_SPARE_BYTES
+    for module in model.modules():
+        if type(module) is nn.Linear and (room := room - module.weight.nbytes) >= 0:
+            packed = operators._reorder_linear_weight(module.weight.detach(), rows)
+            products[module] = functools.partial(product, packed, module.bias)
+    return products
 
 
 def _sample_batch(model: Any, start: int, draws: torch.Tensor, advance: Callable[[int], object]) -> torch.Tensor:
