@@ -1,5 +1,6 @@
 """Turns text, conversations and token ids into rows of tokens. Rows are never padded."""
 
+import functools
 import itertools
 import os
 import re
@@ -181,9 +182,10 @@ class RowMaker:
             text = self._tokenizer().apply_chat_template(turns, tokenize=False)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise QuantError(f"the model's chat template refuses it: {first_line(error)}") from error
-        row, start = self._encode(text), self._start()
+        row, start = self._encode(text), self._start
         yield self._cut(row if torch.equal(row[: len(start)], start) else torch.cat([start, row]))
 
+    @functools.cached_property
     def _start(self) -> torch.Tensor:
         """The start token, if the tokenizer puts one before plain text."""
         tokenizer = self._tokenizer()
@@ -203,7 +205,7 @@ class RowMaker:
         characters = 8 * needed
         while len(ids := self._encode(text[:characters])) < needed and characters < len(text):
             characters *= 2
-        start = self._start()
+        start = self._start
         if torch.equal(ids[: len(start)], start):
             ids = ids[len(start) :]
         yield from (torch.cat([start, part]) for part in ids.split(self._amount.length - len(start)) if len(part))
