@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the wheels in a folder outside the checkout, and checks each package with and without the other.
+# Installs the wheels in a folder outside the checkout, and checks each package with and without the others.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 wheels=$(cd "${1:-$root/wheelhouse}" && pwd)
@@ -18,13 +18,18 @@ add quant_exl3_kernels
 cp -r "$root/packages/quant-exl3-kernels/tests" kernel_tests
 pytest -q -p no:cacheprovider kernel_tests/test_decoding.py kernel_tests/test_matmul.py -k "not portable and not compile"
 
-echo "== Both"
+echo "== Resuming without the core: the README's example is killed and run again"
+add quant_checkpoint
+cp -r "$root/packages/quant-checkpoint" checkpoint
+pytest -q -p no:cacheprovider checkpoint/tests/test_store.py -k readme
+
+echo "== Together"
 add quant_core
 PYTHONPATH="$root/packages/quant-core/tests" python -c 'from tiny_models import *; save(build(), "model")'
 quant quantize model out --bits 4 --rows 16 --seq-len 64
 quant generate out "Why is the sky blue?" --max-new-tokens 8 --backend exl3
 
 echo "== The core alone, with no compiler in reach"
-python -m pip uninstall --quiet --yes quant-exl3-kernels
+python -m pip uninstall --quiet --yes quant-exl3-kernels quant-checkpoint
 PATH="$work/env/bin" quant generate out "Why is the sky blue?" --max-new-tokens 8 2>notice
 grep "quant-exl3-kernels is not installed" notice

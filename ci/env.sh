@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Makes .venv with both packages and the given dependency groups,
+# Sourced by the other scripts. Makes .venv with all packages and the given dependency groups,
 # and enters it. It is redone only when something that it is built from has changed.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -6,12 +6,13 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 enter_environment() {
   [ -x "$root/.venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
   export PATH="$root/.venv/bin:$PATH"
-  local group wanted
+  local group wanted package
   for group in "$@" packages; do
     if [ "$group" = packages ]; then
       wanted=$(cd "$root" && find cmake packages/*/{pyproject.toml,native,CMakeLists.txt} -type f -exec cksum {} + | sort | cksum)
       wanted+=" ${QUANT_CUDA:-}"
-      local arguments=(-e "$root/packages/quant-core" -e "$root/packages/quant-exl3-kernels")
+      local arguments=()
+      for package in "$root"/packages/*/; do arguments+=(-e "$package"); done
     else
       wanted=$(cksum <"$root/pyproject.toml")
       local arguments=(--group "$root/pyproject.toml:$group")
