@@ -161,6 +161,13 @@ def test_nan_stops_the_run_and_is_named(tmp_path, broken, calibration, message):
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
+def test_nan_in_a_weight_that_stays_on_disk_is_named_too(tmp_path):
+    model = build()
+    model.model.embed_tokens.weight[0, 0] = torch.nan
+    with pytest.raises(QuantError, match=r"embed_tokens\.weight holds NaN"):
+        round_trip(model, tmp_path)
+
+
 def test_activations_that_overflow_stop_the_run(tmp_path):
     model = build()
     model.model.layers[0].post_attention_layernorm.weight[3] = 1e30

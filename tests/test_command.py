@@ -94,6 +94,15 @@ def test_eval(quant, home):
     assert f"{quantized['kl']:.5f}" in quant("eval", home / "out", *arguments)[1]
 
 
+def test_a_dry_run_writes_nothing(quant, home):
+    before = sorted(home.iterdir())
+    code, printed = quant("quantize", home / "in", home / "new/out", "--override", "o_proj:bits=6", "--dry-run")
+    assert (code, sorted(home.iterdir())) == (0, before)
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    assert "model.layers.*.self_attn.o_proj 1 96 -> 96 exl3 6 12.9 kB" in lines
+    assert all(any(line.startswith(name) for line in lines) for name in ("output size", "peak memory", "peak disk"))
+
+
 def test_doctor(quant):
     code, printed = quant("doctor")
     assert code == 0
@@ -113,7 +122,9 @@ def test_doctor(quant):
         (["generate", "out", "caf\udce9"], "not valid UTF-8"),
         (["quantize", "in", "new", "--calibration", "~nobody-here/a.txt"], "there is no file"),
         (["quantize", "in", "new", "--override", "q{99999999999}:skip"], "not a regular expression"),
-        (["quantize", "in", "new", "--rows", "9" * 13], "out of memory"),
+        (["quantize", "in", "new", "--rows", "9" * 13], "of memory"),
+        (["quantize", "in", "new", "--max-memory", "lots"], "a size such as 8GB"),
+        (["quantize", "in", "new", "--max-memory", "20MB", "--dry-run"], "max memory is 20.0 MB"),
         (["generate", "out", " "], "prompt is empty"),
         (["generate", FIXTURES / "llama-k4-mul1", "Hi"], "no tokenizer files"),
         (["eval", FIXTURES / "llama-k4-mul1", "--reference", "in", "--text", "text.txt"], "vocabulary has 256"),

@@ -17,11 +17,8 @@ def test_imports_point_one_way(part):
     assert [name for name in imported if LEVELS[name] > LEVELS[part]] == []
 
 
-def test_kernel_packages_never_import_the_core_or_include_torch():
-    files = [
-        file
-        for file in (PACKAGES / "quant-exl3-kernels").rglob("*.*")
-        if file.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")
-    ]
+@pytest.mark.parametrize("package", [path.name for path in PACKAGES.iterdir() if path.name != "quant-core"])
+def test_other_packages_never_import_the_core_or_include_torch(package):
+    files = [file for file in (PACKAGES / package).rglob("*.*") if file.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")]
     assert files
     assert [f for f in files if re.search(r"(import|from) quant_core|include <(torch|ATen|c10)", f.read_text())] == []

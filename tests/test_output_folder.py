@@ -1,11 +1,8 @@
 """What a run writes, and what it refuses to touch."""
 
-import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,9 +12,10 @@ from tiny_models import build, edit_tensors, save, token_ids
 
 import quant_core
 from quant_core import EXL3, QuantError
-from quant_core.pipeline import _output
+from quant_core.pipeline import _output, _shards
 
 ALIGNED = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "num_key_value_heads": 4, "vocab_size": 384}
+EIGHT_BITS = torch.arange(3.0).to(torch.float8_e4m3fn)
 SIDE_FILES = {
     "LICENSE": b"terms\r\n",
     "preprocessor_config.json": b"{ }",
@@ -28,7 +26,7 @@ SIDE_FILES = {
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = save(build(num_hidden_layers=1, **ALIGNED), tmp_path_factory.mktemp("source"))
-    edit_tensors(folder, lambda tensors: tensors.update({"mtp.extra": torch.arange(5)}))
+    edit_tensors(folder, lambda tensors: tensors.update({"mtp.extra": torch.arange(5), "a.extra": EIGHT_BITS}))
     for name, content in (SIDE_FILES | {"quantize_config.json": b"{}", "pytorch_model.bin": b"old"}).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
@@ -55,6 +53,7 @@ def test_side_files_and_unknown_tensors_are_carried(source, result):
     assert after.keys() - before.keys() == {"quantization_config.json", "quant_report.json"}
     assert all(after[name] == before[name] for name in (*SIDE_FILES, "tokenizer.json", "generation_config.json"))
     assert load_file(result[0] / "model.safetensors")["mtp.extra"].tolist() == [0, 1, 2, 3, 4]
+    assert repr(load_file(result[0] / "model.safetensors")["a.extra"]) == repr(EIGHT_BITS)
     assert len({path.stat().st_mode for path in result[0].iterdir() if path.is_file()}) == 1
 
 
@@ -122,7 +121,7 @@ def test_the_seed_decides_the_bytes_and_shards_do_not(source, result, tmp_path, 
     assert not torch.equal(
         load_file(tmp_path / "seed/model.safetensors")["lm_head.trellis"], expected["lm_head.trellis"]
     )
-    monkeypatch.setattr(_output, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(_shards, "SHARD_BYTES", 50_000)
     run(source, tmp_path / "shards")
     index = json.loads((tmp_path / "shards/model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(index.values())) > 2
@@ -161,38 +160,13 @@ def test_foreign_places_are_refused_and_kept(source, result, tmp_path):
 
 
 def test_a_second_run_on_one_output_is_refused(source, tmp_path):
-    with _output.work_folder(tmp_path / "out", 0) as first:
+    with _output.work_folder(tmp_path / "out") as first:
         with pytest.raises(QuantError, match="another run"):
             run(source, tmp_path / "out")
-        first.add_block({"still": {"works": torch.ones(1)}})
+        assert first.exists()
 
 
 def test_too_little_disk_is_refused_at_once(source, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1000}))
     with pytest.raises(QuantError, match="MB free"):
         run(source, tmp_path / "out")
-
-
-def test_a_failed_save_leaves_nothing(source, tmp_path, monkeypatch):
-    def full(_path):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(_output, "_sync", full)
-    with pytest.raises(OSError, match="No space"):
-        run(source, tmp_path / "out", overrides="layers:skip")
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_a_killed_run_shows_no_output_and_the_next_gives_the_same_bytes(source, result, tmp_path):
-    script = """
-import json, os, sys, quant_core
-from quant_core.pipeline import _output
-_output._sync = lambda path: os._exit(9)
-quant_core.quantize(sys.argv[1], sys.argv[2], calibration=json.loads(sys.argv[3]), overrides="layers:skip")
-"""
-    killed = subprocess.run([sys.executable, "-c", script, source, tmp_path / "out", str(token_ids().tolist())])
-    assert killed.returncode == 9
-    assert not (tmp_path / "out").exists()
-    run(source, tmp_path / "out")
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    assert contents(tmp_path / "out")["model.safetensors"] == contents(result[0])["model.safetensors"]

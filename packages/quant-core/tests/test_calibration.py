@@ -199,9 +199,9 @@ def test_statistics_are_the_defined_sums_at_any_batch_size(outputs, batch):
         torch.randn(300, outputs),
         torch.randn(100, outputs),
     )
-    sums = Accumulator({"adds": weight, "plain": weight})
+    sums = Accumulator({"adds": weight, "plain": weight}, drift=True, residual="adds")
     for x_part, original_part, gap_part in zip(x.split(batch), original.split(batch), gap.split(batch), strict=True):
-        sums.add(x_part, original_part, {"adds": gap_part})
+        sums.add(x_part, original_part, gap_part)
     assert sums.statistics("adds").tokens == 100
     assert error(sums.statistics("adds").hessian, x.T @ x / 100) < 1e-5
     assert error(sums.statistics("adds").drift, x.T @ ((original - x) @ weight + gap) / 100) < 1e-5

@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tiny_models import error
@@ -6,8 +9,9 @@ from torch import nn
 import quant_core
 from quant_core import EXL3, QuantError
 from quant_core.calibration._statistics import Accumulator, Statistics
-from quant_core.formats import _exl3, _trellis
+from quant_core.formats import _trellis
 from quant_core.methods import _exl3_scales, _viterbi
+from quant_core.methods._base import Problem
 
 
 @pytest.fixture(autouse=True)
@@ -15,13 +19,37 @@ def _seed():
     torch.manual_seed(0)
 
 
-def solve(weight, x, method=None, original=None, bias=None):
-    sums = Accumulator({"": weight})
+def solve(weight, x, method=None, original=None, bias=None, edges=None):
+    """With `edges`, range by range."""
+    sums, method = Accumulator({"": weight}, drift=original is not None), method or EXL3()
     sums.add(x, original)
-    solution = (method or EXL3()).solve(weight, bias, sums.statistics(""), 0)
-    assert all(tensor.isfinite().all() for tensor in solution.tensors.values())
-    assert torch.equal(_exl3.read(solution.tensors, *weight.shape).matrix(), solution.matrix)
-    return solution
+    parts = [
+        method.solve(
+            Problem(
+                weight[:, cut],
+                None if bias is None else bias[cut],
+                sums.statistics("", cut),
+                0,
+                edges and weight[:, ::5],
+            )
+        )
+        for cut in itertools.starmap(slice, itertools.pairwise(edges or (0, None)))
+    ]
+    tensors = method.join([part.tensors for part in parts])
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+    assert sum(tensor.nbytes for tensor in tensors.values()) == method.stored_bytes(*weight.shape, bias is not None)
+    return SimpleNamespace(**vars(parts[0]) | {"tensors": tensors, "matrix": method.decode(tensors, *weight.shape)})
+
+
+@pytest.mark.parametrize("out_scales", ["auto", "never"])
+@pytest.mark.parametrize("size", [1e-6, 0.02, 1e4])
+def test_ranges_of_columns_are_as_good_as_the_whole(size, out_scales):
+    weight = size * torch.randn(100, 300) * torch.rand(100, 1).exp() * torch.rand(300).exp()
+    weight[7, ::5] = 0  # a row that the sample takes for dead
+    x, bias, method = torch.randn(1024, 100), torch.randn(300), EXL3(out_scales=out_scales)
+    whole, ranges = (solve(weight, x, method, bias=bias, edges=edges) for edges in (None, (0, 128, 300)))
+    assert error(ranges.matrix, weight) < 1.05 * error(whole.matrix, weight)
+    assert torch.equal(ranges.tensors["bias"], whole.tensors["bias"])
 
 
 def correlated(tokens, size=128):
@@ -76,10 +104,10 @@ def test_few_tokens_do_not_ruin_unseen_inputs():
 def test_a_hessian_that_does_not_factor(negative, fallback):
     hessian, weight = torch.eye(128), torch.randn(128, 128)
     hessian[0, 0] = negative
-    solution = EXL3().solve(weight, None, Statistics(4096, hessian, None), 0)
+    solution = EXL3().solve(Problem(weight, None, Statistics(4096, hessian, None), 0))
     assert "did not factor" in solution.fallback
     assert fallback in solution.fallback
-    assert error(solution.matrix, weight) < 0.1
+    assert error(EXL3().decode(solution.tensors, 128, 128), weight) < 0.1
 
 
 @pytest.mark.parametrize("out_scales", ["auto", "always", "never"])

@@ -1,16 +1,19 @@
 """Reading a model block by block, finding its stages, and measuring its two streams."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 from tiny_models import ARCHITECTURES, build, error, save, token_ids
 
+from quant_core.calibration._shelf import Shelf
 from quant_core.models._checkpoint import Checkpoint
 from quant_core.models._linears import linears_in, matrix_of
+from quant_core.models._on_disk import OnDisk
 from quant_core.models._probe import probe
 from quant_core.models._source import Source
-from quant_core.models._streams import run_block, run_head, start_batch
+from quant_core.models._streams import run_block, run_head, start_batches
 from quant_core.models._whole import sample_rows
 from quant_core.pipeline import _measure
 
@@ -23,17 +26,49 @@ def opened(model, folder, **options):
     return source
 
 
+def start_batch(source, ids, shelf=None):
+    return start_batches(source, [ids], shelf or Shelf())[0]
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @torch.no_grad()
-def test_block_by_block_equals_the_whole_model(tmp_path, kind):
+def test_block_by_block_and_from_disk_equals_the_whole_model(tmp_path, kind):
     model = build(kind)
     source = opened(model, tmp_path, max_shard_size="100KB")
-    batch = start_batch(source, IDS)
+    batch = start_batch(source, IDS, shelf := Shelf(0, tmp_path))
+    assert batch.is_stateless == (kind != "gemma4_text")
     for index in range(2):
         with source.loaded_block(index):
             assert all(parameter.is_meta for parameter in source.blocks[1 - index].parameters())
             batch.hidden = run_block(source, index, batch)
     assert error(run_head(source, batch), model(IDS).logits) < 1e-5
+    shelf.close()
+
+
+def test_equal_masks_and_tables_are_kept_once_and_room_is_used_again(tmp_path):
+    source = opened(build("gemma3_text"), tmp_path)
+    sizes = []
+    for count in (1, 5):
+        with contextlib.closing(Shelf(0, tmp_path)) as shelf:
+            for batch in start_batches(source, [IDS] * count, shelf):
+                batch.hidden = batch.hidden + 1
+        sizes.append(shelf.spilled_bytes)
+    assert sizes[1] - sizes[0] == 4 * IDS.numel() * 96 * 4
+
+
+def test_a_weight_on_disk_reads_only_the_rows_in_use():
+    weight, counts = torch.randn(50, 4), []
+    lazy = OnDisk(weight, torch.device("cpu"), lambda rows: counts.append(len(rows)) or weight[rows])
+    ids = torch.tensor([[7, 3, 7], [49, 3, 3]])
+    uses = [
+        lambda w: torch.nn.functional.embedding(ids, w),
+        lambda w: w.T[:, 10:20],
+        lambda w: w[::10],
+        lambda w: w[-1],
+    ]
+    for use in [*uses, lambda w: w[:, 1:] * 2]:
+        assert torch.equal(use(torch.nn.Parameter(lazy, requires_grad=False)), use(weight))
+    assert counts == [3, 10, 5, 1, 50]
 
 
 @pytest.mark.parametrize(
@@ -58,13 +93,13 @@ def test_the_probe_finds_stages_and_residual_additions(tmp_path, kind, changes, 
     assert " | ".join(stages) == expected
 
 
-def measured(source, noisy):
+def measured(source, noisy, memo_bytes=1 << 30):
     """The statistics of each linear, when every earlier one of the block has been replaced by `noisy`."""
     batches, originals = ([start_batch(source, ids[None]) for ids in IDS] for _ in range(2))
     found, run = {}, functools.partial(run_block, source, 0)
     with source.loaded_block(0) as block:
         structure, _ = probe(block, functools.partial(run, start_batch(source, IDS)))
-        streams = _measure.TwoStreams(structure, run, batches, originals)
+        streams = _measure.TwoStreams(structure, run, batches, originals, memo_bytes)
         names = {module: name for name, module in linears_in(block).items()}
         for number, stage in enumerate(structure.stages):
             sums = streams.measure(number, names)
@@ -94,10 +129,9 @@ def watch(model, *names):
 
 @pytest.mark.parametrize("memo_bytes", [0, 50_000, 1 << 30])
 @torch.no_grad()
-def test_both_streams_match_two_whole_models(tmp_path, monkeypatch, memo_bytes):
-    monkeypatch.setattr(_measure, "_CPU_MEMO_BYTES", memo_bytes)
+def test_both_streams_match_two_whole_models(tmp_path, memo_bytes):
     model = build()
-    found, hidden, original_hidden = measured(opened(model, tmp_path), coarse)
+    found, hidden, original_hidden = measured(opened(model, tmp_path), coarse, memo_bytes)
     weight = model.model.layers[0].mlp.down_proj.weight.T.clone()
     r0, x0, original_output = watch(model, "post_attention_layernorm", "mlp.down_proj")
     for linear in linears_in(model.model.layers[0]).values():
@@ -129,8 +163,8 @@ def test_an_expert_compares_the_same_tokens_in_both_streams(tmp_path):
 @torch.no_grad()
 def test_sampled_rows_follow_the_model(kind):
     model = build(kind)
-    rows = sample_rows(model, 3, 20, 7, lambda _: None)
     draws = torch.rand((3, 20), generator=torch.Generator().manual_seed(7))
+    rows = sample_rows(model, draws, 1 << 30, lambda _: None)
     cumulative = model(rows).logits[:, :-1].softmax(-1).cumsum(-1)
     assert (rows[:, 0] == 1).all()
     assert (

@@ -57,9 +57,10 @@ def capture() -> dict[str, Any]:
 def apply(captured: Mapping[str, Any]) -> None:
     """Takes generators that `build` has made, so every state is known to be valid."""
     state = captured["numpy"].get_state(legacy=False)
-    if type(np.random.get_bit_generator()).__name__ != state["bit_generator"]:
-        np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())
-    np.random.set_state(state)
+    legacy: Any = np.random  # its stubs lack these two
+    if type(legacy.get_bit_generator()).__name__ != state["bit_generator"]:
+        legacy.set_bit_generator(getattr(legacy, state["bit_generator"])())
+    legacy.set_state(state)
     random.setstate(captured["python"].getstate())
     for generator in captured["torch"]:
         if generator.device.type == "cuda":

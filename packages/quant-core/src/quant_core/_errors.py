@@ -11,6 +11,22 @@ class QuantError(ValueError):
     """A mistake in the input, settings or environment. The message names the cause."""
 
 
+class WriteError(QuantError, OSError):
+    """The disk is full, or refuses a write."""
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        failure = WriteError(f"cannot write {what}: {error}")
+        failure.errno = error.errno
+        raise failure from error
+
+
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Puts the name of the file or module at work in front of any QuantError."""

@@ -1,5 +1,6 @@
 """Sums over tokens, for the linears that share one input."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -20,23 +21,34 @@ class Statistics:
 
 
 class Accumulator:
-    """Adds up batches. `weights` are the original `[in, out]` matrices by name."""
+    """Adds up batches. `weights` are the original `[in, out]` matrices by name.
 
-    def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
-        self._weights = weights
-        first = next(iter(weights.values()))
-        size = first.shape[0]
-        self._tokens = 0
-        self._gram = first.new_zeros((size, size), dtype=torch.float32)
+    With `drift`, the original stream is measured too. `residual` names a linear whose output is
+    added to the residual stream.
+    """
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], drift: bool = False, residual: str | None = None) -> None:
+        self._weights, self._residual = weights, residual
+        size, device = next((weight.shape[0], weight.device) for weight in weights.values())
+        zeros = functools.partial(torch.zeros, dtype=torch.float32, device=device)
+        self._tokens = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._gram = zeros((size, size))
         # X^T (X0 - X) serves every weight at once, but costs more when the outputs are narrow.
         shared = size <= 2 * sum(weight.shape[1] for weight in weights.values())
-        self._cross = torch.zeros_like(self._gram) if shared else None
-        self._drifts: dict[str, torch.Tensor] = {}
+        self._cross = zeros((size, size)) if drift and shared else None
+        own = [name for name in weights if drift and (name == residual or not shared)]
+        self._drifts = {name: zeros(weights[name].shape) for name in own}
 
-    def add(
-        self, x: torch.Tensor, original: torch.Tensor | None = None, residuals: Mapping[str, torch.Tensor] | None = None
-    ) -> None:
-        """`residuals` holds `r0 - r` for a linear whose output is added to the residual stream."""
+    @property
+    def tokens(self) -> int:
+        return int(self._tokens)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All the sums, for ranks to add up in place."""
+        return [self._tokens, self._gram, *([] if self._cross is None else [self._cross]), *self._drifts.values()]
+
+    def add(self, x: torch.Tensor, original: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> None:
+        """`residual` is `r0 - r`."""
         size = len(self._gram)
         x = x.reshape(-1, size).float()
         self._tokens += len(x)
@@ -48,18 +60,19 @@ class Accumulator:
         gap = original.reshape(-1, size).float() - x
         if self._cross is not None:
             self._cross.addmm_(x.T, gap)
-        for name, weight in self._weights.items():
-            lack = residuals[name].reshape(len(x), -1) if residuals and name in residuals else None
+        for name, drift in self._drifts.items():
+            lack = residual.reshape(len(x), -1) if residual is not None and name == self._residual else None
             if self._cross is None:
-                lack = gap @ weight.float() if lack is None else torch.addmm(lack, gap, weight.float())
+                weight = self._weights[name].float()
+                lack = gap @ weight if lack is None else torch.addmm(lack, gap, weight)
             if lack is not None:
-                self._drifts[name] = self._drifts[name].addmm_(x.T, lack) if name in self._drifts else x.T @ lack
+                drift.addmm_(x.T, lack)
 
-    def statistics(self, name: str) -> Statistics:
-        count = max(self._tokens, 1)
-        drift = self._drifts.get(name)
+    def statistics(self, name: str, columns: slice = slice(None)) -> Statistics:
+        count = max(self.tokens, 1)
+        drift = self._drifts[name][:, columns] if name in self._drifts else None
         if self._cross is not None:
-            through = self._cross @ self._weights[name].float()
-            drift = through if drift is None else drift + through
-        hessian = (self._gram.triu() + self._gram.triu(1).T) / count
-        return Statistics(self._tokens, hessian, None if drift is None else drift / count)
+            through = self._cross @ self._weights[name][:, columns].float()
+            drift = through if drift is None else through.add_(drift)
+        hessian = self._gram.triu().add_(self._gram.triu(1).T).div_(count)
+        return Statistics(self.tokens, hessian, None if drift is None else drift / count)

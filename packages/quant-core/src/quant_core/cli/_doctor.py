@@ -8,6 +8,7 @@ import torch
 from .. import _kernels
 from .._errors import first_line
 from ..formats._exl3 import Exl3Weight
+from ..pipeline._journal import library
 from ..runtime._layer import Exl3Linear
 
 
@@ -39,6 +40,8 @@ def findings() -> list[tuple[str, str]]:
     rows += [(package, _version(package)) for package in ("torch", "transformers", "quant-core")]
     build = f" ({kernels.module.describe()})" if kernels.module else ""
     rows.append(("quant-exl3-kernels", _version("quant-exl3-kernels") + build))
+    advice = "" if library() else "; runs cannot resume. In a clone, run: pip install '.[checkpoint]'"
+    rows.append(("quant-checkpoint", _version("quant-checkpoint") + advice))
     devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
     devices |= {torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
     for device, name in devices.items():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +17,14 @@ from ..calibration._rows import Amount, RowMaker
 from ..methods._exl3 import EXL3
 from ..models._checkpoint import Checkpoint
 from ..models._whole import context_length
-from ..pipeline._quantize import quantize
+from ..pipeline._job import Job, Options
+from ..pipeline._quantize import run
+from ..pipeline._ranks import joined, launched_together
 from ..runtime._evaluate import compare
 from ..runtime._inspect import describe
 from ..runtime._load import load_checkpoint
 from . import _doctor, _generate
+from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
 METHODS: dict[str, Any] = {EXL3.name: EXL3}
@@ -60,23 +64,37 @@ def quantize_command(
     ] = None,
     device: Device = "auto",
     seed: Annotated[int, Option(help="For the rotations and the sampled calibration.")] = 0,
+    max_memory: Annotated[
+        str | None, Option(help="A cap on the device's memory, such as 8GB. Activations beyond it go to disk.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, size, memory and disk, and stop.")] = False,
 ) -> None:
-    """Quantize MODEL into the new folder OUT."""
+    """Quantize MODEL into the new folder OUT. The same command resumes an interrupted run."""
     if method.lower() not in METHODS:
         raise QuantError(f"method is {method!r}; this release has {', '.join(METHODS)}")
     settings = METHODS[method.lower()](bits, codebook=codebook.lower(), out_scales=out_scales.lower())
-    report = quantize(
-        model,
-        out,
-        settings,
-        calibration,
+    options = Options(
+        method=settings,
+        calibration=calibration,
         rows=rows,
         seq_len=seq_len,
         head_bits=head_bits,
         overrides=override or (),
-        device=device,
         seed=seed,
+        max_memory=max_memory,
     )
+    together = launched_together()
+    if dry_run:
+        with joined(device, together) as ranks:
+            if ranks.leads:
+                print_plan(Job(model, out, options, ranks))
+        return
+    try:
+        report = run(model, out, options, device, progress=True, distributed=together)
+    except KeyboardInterrupt as stop:
+        raise typer.Exit(128 + getattr(stop, "signal", signal.SIGINT)) from None
+    if together and os.environ["RANK"] != "0":
+        return
     size = sum(path.stat().st_size for path in Path(os.path.expanduser(out)).glob("*.safetensors"))
     print(
         f"{printable(out)}: {len(report.modules)} layers at {report.bits_per_weight:.2f} bits per weight, "
@@ -175,4 +193,4 @@ def main() -> None:
         # torch has an exception type for a GPU's memory, and only a message for the CPU's.
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
-        sys.exit(f"Error: out of memory ({first_line(error)}). Try fewer --rows, or another --device.")
+        sys.exit(f"Error: out of memory ({first_line(error)}). Try a lower --max-memory, or another --device.")

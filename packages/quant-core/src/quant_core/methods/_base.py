@@ -1,6 +1,6 @@
 """What the pipeline asks of a method."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
@@ -11,12 +11,26 @@ from ..calibration._statistics import Statistics
 
 
 @dataclass(frozen=True)
+class Problem:
+    """A linear, or a range of its columns that starts at a multiple of 128. All values are finite."""
+
+    weight: torch.Tensor
+    """float32 `[in, out]`."""
+    bias: torch.Tensor | None
+    statistics: Statistics
+    seed: int
+    """A method's only source of chance."""
+    sample: torch.Tensor | None = None
+    """For a range, columns from all over the linear. What the ranges must share is derived from these."""
+
+
+@dataclass(frozen=True)
 class Solution:
     tensors: dict[str, torch.Tensor]
     """What is stored, by suffix."""
-    matrix: torch.Tensor
-    """What those tensors decode to: float32 `[in, out]`."""
     error: float
+    """The squared error of the output, as a share of `energy`, the square of the target's."""
+    energy: float
     damping: float
     fallback: str | None
 
@@ -41,8 +55,18 @@ class Method(Protocol):
 
     def settings(self) -> dict[str, Any]: ...
 
-    def solve(self, weight: torch.Tensor, bias: torch.Tensor | None, statistics: Statistics, seed: int) -> Solution:
-        """`weight` is float32 `[in, out]`, and finite, as are the statistics."""
+    def solve(self, problem: Problem) -> Solution: ...
+
+    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """One linear's stored tensors, from those of its ranges of columns in order."""
+
+    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
+        """What stored tensors stand for: float32 `[in, out]`."""
+
+    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int: ...
+
+    def working_bytes(self, inputs: int, outputs: int) -> int:
+        """The most memory that `solve` takes, beside its problem."""
 
     def config(self, layers: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]) -> dict[str, Any]:
         """The `quantization_config` for these stored tensors by layer, which may be on the meta device."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,12 +10,11 @@ import torch
 from torch.nn.functional import pad
 
 from .._errors import QuantError
-from ..calibration._statistics import Statistics
 from ..formats import _exl3_config
-from ..formats._exl3 import Exl3Weight
+from ..formats._exl3 import MARKED, Exl3Weight, read
 from ..formats._trellis import MULTIPLIERS, RATES, Codebook, codebook_values, pack, padded, rotate_both
 from . import _exl3_scales, _ldlq, _viterbi
-from ._base import Solution
+from ._base import Problem, Solution
 from ._objective import DAMPING, Objective, objectives
 
 # Without knowing which outputs matter, the square root of a column's RMS minimises the total error.
@@ -63,52 +62,76 @@ class EXL3:
             raise QuantError(f"exl3 has no setting {unknown[0]!r}; it has {', '.join(self.settings())}")
         return dataclasses.replace(self, **settings)
 
-    def solve(self, weight: torch.Tensor, bias: torch.Tensor | None, statistics: Statistics, seed: int) -> Solution:
+    def solve(self, problem: Problem) -> Solution:
+        weight, bias = problem.weight, problem.bias
         if bias is not None:
             bias = pad(bias, (0, padded(len(bias)) - len(bias))).half()
             if not bias.isfinite().all():
                 raise QuantError("its bias is beyond the range of float16")
-        attempts = ((goal, self._encode(goal, seed)) for goal in objectives(weight, statistics, self.drift))
+        attempts = ((goal, self._encode(goal, problem)) for goal in objectives(weight, problem.statistics, self.drift))
         objective, (trellis, suh, svh) = next((goal, encoded) for goal, encoded in attempts if encoded)
         stored = Exl3Weight(trellis, suh, svh, bias, self.codebook, *weight.shape)
-        matrix = stored.matrix()
-        return Solution(stored.tensors(), matrix, objective.error(matrix), objective.damping, objective.fallback)
+        return objective.solution(stored.tensors(), stored.matrix())
 
-    def _encode(self, objective: Objective, seed: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+    def _encode(self, objective: Objective, problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
         """The trellis and both scales, or None if the rotated Hessian does not factor."""
         inputs, outputs = objective.target.shape
         k, n = padded(inputs), padded(outputs)
         unit = float(objective.target.abs().max()) or 1.0  # keeps squares inside float32
         objective = dataclasses.replace(objective, target=objective.target / unit)
         matrix = pad(objective.target, (0, n - outputs, 0, k - inputs))
-        coins = torch.randint(2, (k + n,), generator=torch.Generator().manual_seed(seed), device="cpu")
-        signs = (1 - 2 * coins).to(matrix)
-
-        v, live_columns = _exl3_scales.column_scales(matrix, _OUTPUT_POWERS[self.out_scales])
-        v = signs[k:] * v / v.mean()
-        u, live_rows = _exl3_scales.column_scales((matrix / v).T, 1.0)
-        u = signs[:k] * u
-        rotated = rotate_both(matrix / v / u[:, None])
+        generator, power = torch.Generator().manual_seed(problem.seed), _OUTPUT_POWERS[self.out_scales]
+        u, v = ((1 - 2 * torch.randint(2, (size,), generator=generator, device="cpu")).to(matrix) for size in (k, n))
+        if problem.sample is None:
+            suh = None
+            rows, columns, live_rows, live_columns = _exl3_scales.both_scales(matrix, power)
+        else:
+            # A linear has one scale for each input, so its ranges take theirs from the sample and keep them.
+            suh = (u * _exl3_scales.shared_input_scales(problem.sample, power)).half()
+            rows = suh.abs().float() / (largest := float(suh.abs().max()))
+            columns, live_columns = _exl3_scales.scales_to_unit_rms(matrix / rows[:, None], power)
+        u, v = u * rows, v * columns
+        matrix = rotate_both(matrix.div_(v).div_(u[:, None]))
 
         # Padding rows meet only zeros, so the feedback may push error there, as far as damping allows.
         hessian = pad(objective.hessian, (0, k - inputs, 0, k - inputs))
         hessian.diagonal()[inputs:] = max(objective.damping, DAMPING)
-        hessian *= torch.outer(u, u) / u.square().mean()
+        hessian.mul_(u[:, None]).mul_(u / u.square().mean())
         hessian.diagonal().add_(1e-5 * hessian.diagonal().mean())  # scales can undo the damping
-        feedback = _ldlq.feedback_matrix(rotate_both(hessian))
+        hessian = rotate_both(hessian)
+        feedback = _ldlq.feedback_matrix(hessian)
+        del hessian
         if feedback is None:
             return None
 
         search = functools.partial(_viterbi.search, bits=self.bits, codebook=self.codebook)
         rms = float(codebook_values(self.codebook, torch.device("cpu")).square().mean().sqrt())
-        gain = _exl3_scales.search_gain(rotated, feedback, self.bits, rms, search)
-        quantized, states = _ldlq.quantize_bands(rotated * gain, feedback, search)
+        gain = _exl3_scales.search_gain(matrix, feedback, self.bits, rms, search)
+        matrix, states = _ldlq.quantize_bands(matrix.mul_(gain), feedback, search)
+        del feedback
 
-        u, v = u * live_rows / gain, v * live_columns
-        rows, columns = _exl3_scales.refit((rotate_both(quantized) * u[:, None] * v)[:inputs, :outputs], objective)
-        u[:inputs] *= rows * unit
+        u, v = (u * live_rows / gain, v * live_columns) if suh is None else (u, v * live_columns / gain)
+        matrix = rotate_both(matrix).mul_(u[:, None]).mul_(v)[:inputs, :outputs]
+        rows, columns = _exl3_scales.refit(matrix, objective, rows_too=suh is None)
         v[:outputs] *= columns
+        if suh is not None:
+            return pack(states, self.bits), suh, _exl3_scales.checked_half(v * (unit / largest), unit)
+        u[:inputs] *= rows * unit
         return pack(states, self.bits), *_exl3_scales.to_float16(u, v)
+
+    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        axes = {suffix: axis for suffix, axis in (("trellis", 1), ("svh", 0), ("bias", 0)) if suffix in ranges[0]}
+        return {**ranges[0], **{suffix: torch.cat([r[suffix] for r in ranges], axis) for suffix, axis in axes.items()}}
+
+    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
+        return read(tensors, inputs, outputs).matrix()
+
+    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int:
+        k, n = padded(inputs), padded(outputs)
+        return int(k * n * self.bits) // 8 + 2 * (k + n + n * has_bias) + 4 * (self.codebook in MARKED)
+
+    def working_bytes(self, inputs: int, outputs: int) -> int:
+        return 4 * padded(inputs) * (5 * padded(inputs) + 9 * padded(outputs))
 
     def config(self, layers: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]) -> dict[str, Any]:
         return {

@@ -6,9 +6,10 @@ The refit and the scaled Hessian are exllamav3's ideas.
 import math
 
 import torch
+from torch.nn.functional import pad
 
 from .._errors import QuantError
-from ..formats._trellis import BLOCK, to_tiles
+from ..formats._trellis import BLOCK, padded, to_tiles
 from ._ldlq import Search
 from ._objective import Objective
 
@@ -29,6 +30,30 @@ def column_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, tor
     scales = torch.where(live, rms, rms[live].median()) ** power
     blocks = (rms * live / scales).view(-1, BLOCK).square().mean(1).sqrt()
     return scales * torch.where(blocks > 0, blocks, 1).repeat_interleave(BLOCK), live
+
+
+def both_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Scales for the rows and the columns that leave an RMS of 1, and which of each are not zero."""
+    columns, live_columns = column_scales(matrix, power)
+    columns = columns / columns.mean()
+    rows, live_rows = column_scales((matrix / columns).T, 1.0)
+    return rows, columns, live_rows, live_columns
+
+
+def shared_input_scales(sample: torch.Tensor, power: float) -> torch.Tensor:
+    """Positive, also as float16. Columns outside the sample may be larger, so no row's scale is very small."""
+    unit = float(sample.abs().max()) or 1.0
+    inputs, outputs = sample.shape
+    rows, *_ = both_scales(pad(sample / unit, (0, padded(outputs) - outputs, 0, padded(inputs) - inputs)), power)
+    rows = rows.clamp_min(max(float(rows.median()) / 8, float(rows.max()) / 1024)) * unit
+    largest = float(rows.max())
+    return rows if 2**-10 < largest < 2**12 else rows * (min(max(largest**0.5, 2**-10), 2**12) / largest)
+
+
+def scales_to_unit_rms(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `column_scales`, but with any power the whole has an RMS of 1."""
+    scales, live = column_scales(matrix, power)
+    return scales if power else scales * (float(matrix.square().mean().sqrt()) or 1.0), live
 
 
 def search_gain(
@@ -58,7 +83,7 @@ def search_gain(
     return gain * math.sqrt(1 - min(growth, 0.5))
 
 
-def refit(matrix: torch.Tensor, objective: Objective) -> tuple[torch.Tensor, torch.Tensor]:
+def refit(matrix: torch.Tensor, objective: Objective, rows_too: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Factors for the rows and the columns of a quantized matrix that lower its error."""
     hessian = objective.hessian
     wanted = hessian @ objective.target
@@ -67,13 +92,16 @@ def refit(matrix: torch.Tensor, objective: Objective) -> tuple[torch.Tensor, tor
         current = matrix * rows[:, None] * columns
         weighted = hessian @ current
         factors = _usable((current * wanted).sum(0) / (current * weighted).sum(0))
-        columns, current, weighted = columns * factors, current * factors, weighted * factors
-        system = (current @ current.T) * hessian
+        columns, current, weighted = columns * factors, current.mul_(factors), weighted.mul_(factors)
+        if not rows_too:
+            break
+        system = (current @ current.T).mul_(hessian)
         system.diagonal().mul_(1 + 1e-5).add_(1e-9 * system.diagonal().mean())
         factor, failed = torch.linalg.cholesky_ex(system)
         if not failed:
             slope = (current * (wanted - weighted)).sum(1, keepdim=True)
             rows = rows * _usable(1 + torch.cholesky_solve(slope, factor)[:, 0])
+        del system, factor
     return rows, columns
 
 
@@ -87,7 +115,10 @@ def to_float16(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tenso
     if largest and not 2**-10 < largest < 2**12:
         shift = 2.0 ** round(math.log2(largest / float(outputs.abs().max())) / 2)
         inputs, outputs = inputs / shift, outputs * shift
-    for exact in (inputs, outputs):
-        if not (exact.half() - exact).norm() <= 0.01 * exact.norm():
-            raise QuantError(f"its weights, of about {largest:.1e}, are too large or too small for float16 scales")
-    return inputs.half(), outputs.half()
+    return checked_half(inputs, largest), checked_half(outputs, largest)
+
+
+def checked_half(scales: torch.Tensor, magnitude: float) -> torch.Tensor:
+    if not (scales.half() - scales).norm() <= 0.01 * scales.norm():
+        raise QuantError(f"its weights, of about {magnitude:.1e}, are too large or too small for float16 scales")
+    return scales.half()

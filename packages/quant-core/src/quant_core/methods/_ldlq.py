@@ -17,10 +17,11 @@ def feedback_matrix(hessian: torch.Tensor) -> torch.Tensor | None:
     size = len(hessian)
     columns = factor.reshape(size, -1, TILE).transpose(0, 1)
     diagonal = factor.reshape(-1, TILE, size // TILE, TILE).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    unit = torch.linalg.solve_triangular(diagonal, columns, upper=False, left=False).transpose(0, 1).reshape(size, size)
+    unit = torch.linalg.solve_triangular(diagonal, columns, upper=False, left=False)
+    del factor, columns, diagonal
     band = torch.arange(size, device=hessian.device) // TILE
-    feedback: torch.Tensor = unit * (band[:, None] > band)
-    return feedback if feedback.isfinite().all() else None
+    feedback: torch.Tensor = unit.transpose(0, 1).reshape(size, size).masked_fill_(band[:, None] <= band, 0)
+    return feedback if feedback.sum().isfinite() else None
 
 
 def quantize_bands(matrix: torch.Tensor, feedback: torch.Tensor, search: Search) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from .._errors import QuantError, first_line
+from ._tensor_files import Tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -25,17 +24,6 @@ _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5", ".msgp
 _REWRITTEN = ("config.json", "quantization_config.json", "quantize_config.json", "quant_config.json")
 _TEMPLATES = "additional_chat_templates"
 _MAX_JSON_BYTES = 256 << 20
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "BOOL": torch.bool,
-}
 
 
 def _find_folder(model: str | os.PathLike[str]) -> Path:
@@ -80,34 +68,6 @@ def _weight_files(folder: Path) -> list[Path]:
         if Path(name).name != name or not name.endswith(".safetensors"):
             raise QuantError(f"{folder / INDEX} names {name!r}, which is not a safetensors file of this folder")
     return [folder / name for name in names]
-
-
-class Tensors:
-    """The tensors of some safetensors files. `headers` has each one's shape and dtype, on the meta device."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.headers: dict[str, torch.Tensor] = {}
-        self._file_of: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in list(file.keys()):
-                        if key in self._file_of:
-                            raise QuantError(f"the tensor {key} is in both {self._file_of[key]} and {path}")
-                        self._file_of[key] = path
-                        part = file.get_slice(key)
-                        dtype = _DTYPES.get(part.get_dtype(), torch.uint8)
-                        self.headers[key] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
-            except (SafetensorError, OSError) as error:
-                raise QuantError(f"cannot read {path}: {first_line(error)}") from error
-
-    def read(self, keys: list[str]) -> dict[str, torch.Tensor]:
-        found: dict[str, torch.Tensor] = {}
-        for path in dict.fromkeys(self._file_of[key] for key in keys):
-            with safe_open(path, "pt") as file:
-                found |= {key: file.get_tensor(key) for key in keys if self._file_of[key] == path}
-        return found
 
 
 class Checkpoint:
@@ -162,13 +122,14 @@ class Checkpoint:
             and not path.name.endswith((*_OTHER_WEIGHTS, ".safetensors", ".index.json"))
         )
 
-    def digest(self) -> str:
-        """A hash of the config and the weights."""
+    @functools.cached_property
+    def digests(self) -> dict[str, bytes]:
+        """The hashes of the config and the weights, by file name."""
 
         def of_file(path: Path) -> bytes:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").digest()
 
+        files = [self.folder / "config.json", *self.tensors.files]
         with ThreadPoolExecutor(8) as pool:
-            parts = pool.map(of_file, [self.folder / "config.json", *self.tensors.files])
-            return hashlib.sha256(b"".join(parts)).hexdigest()
+            return {path.name: digest for path, digest in zip(files, pool.map(of_file, files), strict=True)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
@@ -82,6 +83,15 @@ def rebuild_buffers(model: Any, modules: list[nn.Module], device: torch.device) 
         if empty:
             owners = [m for m in model.modules() if hasattr(m, "_init_weights") and module in m.modules()]
             owners[-1]._init_weights(module)
+
+
+def has_own_dtype(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether the model keeps this weight in float32."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
+
+
+def has_eager_attention(model: Any) -> bool:
+    return bool(model.config.get_text_config()._attn_implementation == "eager")
 
 
 def may_be_missing(model: Any) -> list[str]:

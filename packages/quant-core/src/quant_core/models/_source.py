@@ -1,8 +1,9 @@
 """The model being quantized: its linears, and its weights one block at a time."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from ._checkpoint import Checkpoint
 from ._experts import SplitExperts
 from ._linears import is_linear, matrix_of
 from ._names import Names, skeleton
+from ._on_disk import OnDisk
 
 UNKNOWN_LAYER = "large, but of a kind that cannot be quantized"
 TINY = 16
@@ -28,6 +30,7 @@ class Linear:
     stored_name: str
     in_features: int
     out_features: int
+    has_bias: bool
     block: int | None
     """None for the head."""
     experts: str | None
@@ -49,6 +52,11 @@ def _find_blocks(model: nn.Module, count: int | None) -> str:
     if not sizes:
         raise QuantError(f"{type(model).__name__} has no list of {count} decoder blocks")
     return max(sizes, key=sizes.__getitem__)
+
+
+def _require_finite(name: str, weight: torch.Tensor) -> None:
+    if weight.numel() and not all(extreme.isfinite() for extreme in weight.detach().aminmax()):
+        raise QuantError(f"{name} holds NaN or infinity")
 
 
 class Source:
@@ -77,6 +85,9 @@ class Source:
             module = self._names.module_of(key)
             if targets and module and (not converted or targets[0].rpartition(".")[0] in self._names.experts):
                 self._stored_names[module] = key.rpartition(".")[0]
+        self._keys_of_block: dict[int | None, list[str]] = defaultdict(list)
+        for name, keys in self._keys_of.items():
+            self._keys_of_block[self._block_of(name)] += keys
 
     def _block_of(self, name: str) -> int | None:
         inside = name.startswith(f"{self._blocks_name}.")
@@ -110,7 +121,8 @@ class Source:
                 if experts in self._stored_names or key.startswith(f"{stored}.")
             ]
             inputs, outputs = matrix_of(module).shape
-            linears.append(Linear(name, stored, inputs, outputs, self._block_of(name), experts, tuple(keys)))
+            has_bias = module.bias is not None
+            linears.append(Linear(name, stored, inputs, outputs, has_bias, self._block_of(name), experts, tuple(keys)))
         return linears, kept
 
     def _reason_to_keep(self, model: nn.Module, name: str, experts: str | None) -> str | None:
@@ -146,25 +158,55 @@ class Source:
                     carried[self.head_tied_to] = key
         return carried
 
-    def _load(self, block: int | None) -> None:
-        keys = [key for name, keys in self._keys_of.items() if self._block_of(name) == block for key in keys]
+    def block_bytes(self, index: int) -> int:
+        return sum(weight.numel() for weight in self.blocks[index].parameters()) * self.dtype.itemsize
+
+    @property
+    def token_bytes(self) -> int:
+        """What a stream holds for each token: the hidden state, and inputs that some models make for each block."""
+        own_inputs = len(self.blocks) * (getattr(self.config, "hidden_size_per_layer_input", None) or 0)
+        return int(self.config.hidden_size + own_inputs) * self.dtype.itemsize
+
+    @property
+    def attention_bytes(self) -> int:
+        """For each pair of tokens in a row: the scores where attention forms them all, and otherwise a mask."""
+        return 12 * getattr(self.config, "num_attention_heads", 0) if _internals.has_eager_attention(self.model) else 5
+
+    def _load(self, block: int | None, unread: Collection[str] = ()) -> None:
+        keys = [key for key in self._keys_of_block[block] if key not in unread]
         tensors = self.checkpoint.tensors.read(keys)
         if misfits := _internals.load_tensors(self.model, tensors, self.device, self.dtype):
             raise QuantError(f"{self.checkpoint.folder}: the stored tensors do not add up to {some(misfits)}")
-        for name, weight in self.model.named_parameters():
-            if self._block_of(name) == block and not weight.is_meta and not weight.isfinite().all():
-                raise QuantError(f"{name} holds NaN or infinity")
-        modules = [module for name, module in self.model.named_modules() if self._block_of(name) == block]
+        root, prefix = (self.model, "") if block is None else (self.blocks[block], f"{self._blocks_name}.{block}")
+        for name, weight in root.named_parameters(prefix):
+            if not weight.is_meta:
+                _require_finite(name, weight)
+        modules = [module for name, module in root.named_modules(prefix=prefix) if self._block_of(name) == block]
         _internals.rebuild_buffers(self.model, modules, self.device)
 
+    def _set_parameter(self, name: str, value: nn.Parameter) -> None:
+        module, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(module), attribute, value)
+
     def load_outside_blocks(self) -> None:
-        """The embedding, the last norm and the head."""
-        self._load(None)
+        """The last norm and the like. Matrices such as the embedding and the head stay on disk."""
+        stored, parameters = self.checkpoint.tensors, dict(self.model.named_parameters(remove_duplicate=False))
+        unread = {}
+        for key in self._keys_of_block[None]:
+            (name, *_), converted = self._names.conversions.targets(key)
+            plain = not converted and not _internals.has_own_dtype(self.model, name, self.dtype)
+            if plain and name in parameters and parameters[name].ndim == 2 and parameters[name].numel():
+                unread[key] = name
+        self._load(None, unread)
+        for key, name in unread.items():
+            for chunk in stored.chunks(key):
+                _require_finite(name, torch.frombuffer(chunk, dtype=stored.headers[key].dtype))
+            weight = OnDisk(parameters[name], self.device, functools.partial(stored.read_rows, key))
+            self._set_parameter(name, nn.Parameter(weight, requires_grad=False))
         for pair in self._names.tied.items():
             empty, full = sorted(pair, key=lambda name: not self.model.get_parameter(name).is_meta)
             if self.model.get_parameter(empty).is_meta:
-                module, _, attribute = empty.rpartition(".")
-                setattr(self.model.get_submodule(module), attribute, self.model.get_parameter(full))
+                self._set_parameter(empty, self.model.get_parameter(full))
 
     @contextlib.contextmanager
     def loaded_block(self, index: int) -> Iterator[nn.Module]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from .._errors import QuantError
+from ..calibration._shelf import Held, Shelf
+from ._linears import matrix_of
 from ._source import Source
 
 
@@ -29,27 +31,77 @@ def intercepted(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterato
             del vars(module)["forward"]
 
 
+def _swap(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
+    """Replaces the leaves of one kind. Lists and mappings change in place, since blocks may share them."""
+    if isinstance(value, kind):
+        return swap(value)
+    if type(value) is tuple:
+        return tuple(_swap(item, kind, swap) for item in value)
+    if isinstance(value, list | MutableMapping):
+        for key in range(len(value)) if isinstance(value, list) else list(value):
+            value[key] = _swap(value[key], kind, swap)
+    return value
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or isinstance(value, Held | bool | int | float | str)
+
+
 @dataclass(eq=False)
 class Batch:
+    """Its tensors are on a shelf, and in memory only while a block runs."""
+
     ids: torch.Tensor
-    hidden: torch.Tensor
-    """The input of the block at hand."""
+    shelf: Shelf
+    held: Held
     arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]
     """Each block's own: masks and rotary tables differ between sliding and full attention."""
     in_tuple: bool
     """Whether this model's blocks return a tuple that starts with the hidden state."""
 
+    @property
+    def hidden(self) -> torch.Tensor:
+        """The input of the block at hand."""
+        return self.held.get()
+
+    @hidden.setter
+    def hidden(self, value: torch.Tensor) -> None:
+        del self.held  # first, so that the new one gets its room
+        self.held = self.shelf.put(value)
+
+    @functools.cached_property
+    def is_stateless(self) -> bool:
+        """Whether only the hidden state passes between blocks. Gemma 4's also leave keys and values in a mapping."""
+        return all(_is_constant((args, *kwargs.values())) for args, kwargs in self.arguments)
+
+    @contextlib.contextmanager
+    def arguments_of(self, block: int) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        taken: dict[int, tuple[torch.Tensor, Held]] = {}
+
+        def take(held: Held) -> torch.Tensor:
+            tensor = held.get()
+            taken[id(tensor)] = tensor, held
+            return tensor
+
+        def put_back(tensor: torch.Tensor) -> Held:
+            return taken[id(tensor)][1] if id(tensor) in taken else self.shelf.put(tensor)
+
+        arguments = _swap(self.arguments[block], Held, take)
+        try:
+            yield arguments
+        finally:
+            _swap(arguments, torch.Tensor, put_back)
+
 
 def require_only_called(linears: Mapping[nn.Module, str], run: Callable[[], object]) -> None:
     """Raises if the model reaches for a linear's weight itself, which a packed layer does not have."""
     weights = {linear: linear.get_parameter("weight") for linear in linears}
+    widths = {linear: matrix_of(linear).shape[1] for linear in linears}
 
-    def call(linear: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        linear.weight = weights[linear]
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            del linear.weight
+    def call(linear: nn.Module, _forward: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros((*x.shape[:-1], widths[linear]))
 
     for linear in linears:
         del linear.weight
@@ -69,16 +121,41 @@ def require_only_called(linears: Mapping[nn.Module, str], run: Callable[[], obje
             linear.weight = weight
 
 
-def start_batch(source: Source, ids: torch.Tensor) -> Batch:
+def start_batches(source: Source, token_batches: Iterable[torch.Tensor], shelf: Shelf) -> list[Batch]:
     """Runs the model with empty blocks, to learn what each of them is called with."""
-    ids = ids.to(source.device)
-    for in_tuple in (False, True):
-        if batch := _record(source, ids, in_tuple):
-            return batch
-    raise QuantError(f"{type(source.model).__name__} does not pass one hidden state from block to block")
+    batches: list[Batch] = []
+    before: list[tuple[torch.Tensor, Held]] = []
+    for ids in token_batches:
+        ids = ids.to(source.device)
+        recording = _record(source, ids, in_tuple=False) or _record(source, ids, in_tuple=True)
+        if not recording:
+            raise QuantError(f"{type(source.model).__name__} does not pass one hidden state from block to block")
+        hidden, arguments, in_tuple = recording
+        before = _shelve(arguments, before, shelf)
+        batches.append(Batch(ids, shelf, shelf.put(hidden), arguments, in_tuple))
+    return batches
 
 
-def _record(source: Source, ids: torch.Tensor, in_tuple: bool) -> Batch | None:
+def _shelve(
+    arguments: list[Any], before: list[tuple[torch.Tensor, Held]], shelf: Shelf
+) -> list[tuple[torch.Tensor, Held]]:
+    """Masks and rotary tables that equal those of the batch `before` are kept once."""
+    seen: dict[int, tuple[torch.Tensor, Held]] = {}
+
+    def put(tensor: torch.Tensor) -> Held:
+        if id(tensor) not in seen:
+            twin, held = before[len(seen)] if len(seen) < len(before) else (None, None)
+            same = (
+                twin is not None and (twin.dtype, twin.device) == (tensor.dtype, tensor.device) and twin.equal(tensor)
+            )
+            seen[id(tensor)] = tensor, held if held and same else shelf.put(tensor)
+        return seen[id(tensor)][1]
+
+    _swap(arguments, torch.Tensor, put)
+    return list(seen.values())
+
+
+def _record(source: Source, ids: torch.Tensor, in_tuple: bool) -> tuple[torch.Tensor, list[Any], bool] | None:
     inputs: list[torch.Tensor] = []
     arguments = []
 
@@ -97,12 +174,12 @@ def _record(source: Source, ids: torch.Tensor, in_tuple: bool) -> Batch | None:
     recorders = {block: functools.partial(record, index) for index, block in enumerate(source.blocks)}
     with intercepted(recorders), contextlib.suppress(Stop, *wrong_guess):
         source.model(input_ids=ids, use_cache=False)
-    return Batch(ids, inputs[0], arguments, in_tuple) if len(inputs) == len(source.blocks) else None
+    return (inputs[0], arguments, in_tuple) if len(inputs) == len(source.blocks) else None
 
 
 def run_block(source: Source, index: int, batch: Batch) -> torch.Tensor:
-    args, kwargs = batch.arguments[index]
-    output = source.blocks[index](batch.hidden.clone(), *args, **kwargs)  # some blocks add in place
+    with batch.arguments_of(index) as (args, kwargs):
+        output = source.blocks[index](batch.hidden.clone(), *args, **kwargs)  # some blocks add in place
     batch.in_tuple = not isinstance(output, torch.Tensor)
     hidden: torch.Tensor = output[0] if batch.in_tuple else output
     return hidden
@@ -111,8 +188,10 @@ def run_block(source: Source, index: int, batch: Batch) -> torch.Tensor:
 def run_head(source: Source, batch: Batch) -> torch.Tensor:
     """The logits, from the last block's output. The whole model runs, so nothing after the blocks is missed."""
 
+    hidden = batch.hidden
+
     def skip(*_args: Any, **_kwargs: Any) -> Any:
-        return (batch.hidden, None) if batch.in_tuple else batch.hidden
+        return (hidden, None) if batch.in_tuple else hidden
 
     with intercepted(dict.fromkeys(source.blocks, skip)):
         logits: torch.Tensor = source.model(input_ids=batch.ids, use_cache=False).logits

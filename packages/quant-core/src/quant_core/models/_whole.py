@@ -15,8 +15,6 @@ from . import _internals
 from ._checkpoint import Checkpoint
 from ._streams import intercepted
 
-_CPU_SPARE_BYTES = 2 << 30  # for the attention cache, and again for repacked weights
-
 
 def natural_dtype(config: Any, device: torch.device) -> torch.dtype:
     """The model's own on a GPU. Most CPUs are fastest in float32."""
@@ -50,28 +48,39 @@ def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
     return model.to(device)
 
 
-def sample_rows(model: Any, rows: int, length: int, seed: int, advance: Callable[[int], object]) -> torch.Tensor:
-    """Token rows drawn from the model's own distribution, each from its start token."""
+def _row_bytes(config: Any, dtype: torch.dtype, length: int) -> int:
+    """The attention cache and the logits of one sampled row."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width *= getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * length * width * dtype.itemsize + 16 * config.vocab_size)
+
+
+def sampling_bytes(
+    skeleton: Any, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, length: int
+) -> tuple[int, int, int]:
+    """The memory for the model, for its files' pages while they are converted, and for each row."""
+    weights = sum(weight.numel() for weight in skeleton.parameters()) * dtype.itemsize
+    pages = sum(header.nbytes for header in checkpoint.tensors.headers.values() if header.dtype != dtype)
+    return weights, pages if device.type == "cpu" else 0, _row_bytes(skeleton.config.get_text_config(), dtype, length)
+
+
+def sample_rows(model: Any, draws: torch.Tensor, room: int, advance: Callable[[int], object]) -> torch.Tensor:
+    """Token rows from the model's own distribution, each from its start token, for uniform `draws` of that shape.
+
+    `room` is the memory for the attention cache. On a CPU, what that leaves goes to repacked weights.
+    """
     config = model.config.get_text_config()
     specials = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
     starts = [token[0] if isinstance(token, list) else token for token in specials if token not in (None, [])]
     start = next((token for token in starts if 0 <= token < model.get_input_embeddings().num_embeddings), 0)
-    draws = torch.rand((rows, length), generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
-
-    room = (
-        torch.cuda.get_device_properties(model.device).total_memory // 8
-        if model.device.type == "cuda"
-        else _CPU_SPARE_BYTES
-    )
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    row_bytes = 2 * config.num_hidden_layers * length * width * model.dtype.itemsize
+    row_bytes = _row_bytes(config, model.dtype, draws.shape[1])
     parts = draws.to(model.device).split(max(1, room // row_bytes))
-    with growing_attention(), intercepted(_prepacked_linears(model, len(parts[0]))):
+    with growing_attention(), intercepted(_prepacked_linears(model, len(parts[0]), room - len(parts[0]) * row_bytes)):
         return torch.cat([_sample_batch(model, start, part, advance) for part in parts]).cpu()
 
 
-def _prepacked_linears(model: Any, rows: int) -> dict[nn.Module, Callable[..., Any]]:
+def _prepacked_linears(model: Any, rows: int, room: int) -> dict[nn.Module, Callable[..., Any]]:
     """With few rows, a CPU's BLAS spends 40% of its time repacking weights. oneDNN can do that once."""
     operators = torch.ops.mkldnn
     if model.device.type != "cpu" or not hasattr(operators, "_reorder_linear_weight"):
@@ -81,7 +90,6 @@ def _prepacked_linears(model: Any, rows: int) -> dict[nn.Module, Callable[..., A
         return operators._linear_pointwise(x, weight, bias, "none", [], "")
 
     products: dict[nn.Module, Callable[..., Any]] = {}
-    room = _CPU_SPARE_BYTES
     for module in model.modules():
         if type(module) is nn.Linear and (room := room - module.weight.nbytes) >= 0:
             packed = operators._reorder_linear_weight(module.weight.detach(), rows)

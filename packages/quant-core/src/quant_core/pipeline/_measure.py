@@ -14,8 +14,6 @@ from ..models._linears import matrix_of, set_matrix
 from ..models._probe import Structure
 from ..models._streams import Batch, Stop, intercepted
 
-_CPU_MEMO_BYTES = 2 << 30
-
 
 def _copy(value: Any) -> Any:
     if type(value) in (tuple, list):
@@ -30,8 +28,8 @@ def _size(value: Any) -> int:
 class _Memo:
     """Keeps outputs that can no longer change, as far as there is room. It only saves time."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else _CPU_MEMO_BYTES
+    def __init__(self, room: int) -> None:
+        self._room = room
         self._outputs: dict[Batch, dict[tuple[nn.Module, int], Any]] = defaultdict(dict)
 
     def call(
@@ -61,11 +59,16 @@ class TwoStreams:
     """
 
     def __init__(
-        self, structure: Structure, run: Callable[[Batch], torch.Tensor], batches: list[Batch], originals: list[Batch]
+        self,
+        structure: Structure,
+        run: Callable[[Batch], torch.Tensor],
+        batches: list[Batch],
+        originals: list[Batch],
+        memo_bytes: int = 0,
     ) -> None:
         self._stages, self._run = structure.stages, run
         self._batches, self._originals = batches, originals
-        self._memo = _Memo(batches[0].hidden.device)
+        self._memo = _Memo(memo_bytes)
         # The original stream follows foreign routing while it is measured, so nothing after that is kept.
         routed = next((number for number, stage in enumerate(self._stages) if stage.experts), len(self._stages))
         self._final_after = {module: stage for module, stage in structure.final_after.items() if stage < routed}
@@ -80,8 +83,9 @@ class TwoStreams:
         """The sums for those linears of a stage that have a name here."""
         stage = self._stages[number]
         groups = [wanted for group in stage.groups if (wanted := [linear for linear in group if linear in names])]
-        sums = {group[0]: Accumulator({names[linear]: matrix_of(linear) for linear in group}) for group in groups}
-        residual = stage.residual if stage.residual in names and self._originals else None
+        drift = bool(self._originals)
+        residual = names.get(stage.residual) if stage.residual and drift else None
+        sums = {group[0]: Accumulator({names[m]: matrix_of(m) for m in group}, drift, residual) for group in groups}
         for index, batch in enumerate(self._batches):
             routing: list[Any] = []
             inputs, stream = self._observe(batch, number, sums.keys(), residual is not None, routing, original=False)
@@ -91,13 +95,11 @@ class TwoStreams:
                 before, original_stream = self._observe(
                     self._originals[index], number, sums.keys(), residual is not None, routing, original=True
                 )
-            gaps = {}
-            if residual and stream is not None and original_stream is not None:
-                gaps[names[residual]] = original_stream.float() - stream.float()
+            gap = None if stream is None or original_stream is None else original_stream.float() - stream.float()
             for linear, x in inputs.items():
                 # Experts that the model routes to itself may have seen other tokens in the two streams.
                 paired = linear in before and (stage.experts or len(x) == len(before[linear]) == batch.ids.numel())
-                sums[linear].add(x, before[linear] if paired else None, gaps if paired else None)
+                sums[linear].add(x, before[linear] if paired else None, gap if paired else None)
         return {linear: sums[group[0]] for group in groups for linear in group}
 
     def _observe(
@@ -137,6 +139,9 @@ class TwoStreams:
                 replacements[later.experts] = lambda _forward, hidden_states, *_, **__: torch.zeros_like(hidden_states)
         if stage.experts:
             replacements[stage.experts] = route
+            for expert in stage.experts:  # those that wait for another round need not run
+                if not any(linear in watched for linear in expert.children()):
+                    replacements |= {linear: functools.partial(silence, linear) for linear in expert.children()}
         stream = None
         with contextlib.suppress(Stop):
             stream = self._run_as(batch, replacements, original)

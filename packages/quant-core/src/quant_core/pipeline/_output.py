@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from .._errors import QuantError
-from ..models._checkpoint import INDEX, SINGLE, Checkpoint, Tensors
+from .._errors import QuantError, log, writing
+from ..models._checkpoint import Checkpoint
 from . import _report
+from ._journal import holds_state
+from ._machine import shown
 
-SHARD_BYTES = 2 << 30
 _MARKER = "quant-work.lock"
 
 
@@ -38,12 +36,38 @@ def check_destination(out: Path, source: Path) -> _report.Report | None:
     return None
 
 
+def work_path(out: Path) -> Path:
+    return out.with_name(f".{out.name}.quant-work")
+
+
+def check_room(out: Path, needed: int) -> int:
+    """Raises unless the run can write so many bytes beside `out`. Returns how many it can."""
+    place = next(folder for folder in out.parents if folder.exists())
+    if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
+        raise QuantError(f"cannot write to {place}: it is not a folder that this user may change")
+    room = shutil.disk_usage(place).free
+    for path in work_path(out).rglob("*"):  # what an earlier attempt wrote is used again, or removed
+        with contextlib.suppress(OSError):
+            room += path.stat().st_size if path.is_file() else 0
+    if room < needed:
+        raise QuantError(f"{place} has {room / 1e6:.0f} MB free, and the run needs {shown(needed)}")
+    return room
+
+
+def _remove(path: Path) -> None:
+    """Manifests go first and the marker last, so that a kill leaves a folder which the next run can use."""
+    for part in [path / "state" / "generations", *path.iterdir()]:
+        if part.name != _MARKER:
+            shutil.rmtree(part, ignore_errors=True)
+
+
 @contextlib.contextmanager
-def work_folder(out: Path, needed_bytes: int) -> Iterator["WorkFolder"]:
-    path = out.with_name(f".{out.name}.quant-work")
+def work_folder(out: Path) -> Iterator[Path]:
+    """Locked while in use. It outlasts a failure only if there is something in it to resume."""
+    path = work_path(out)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()) and not (path / _MARKER).exists():
+        if any(path.iterdir()) and not (path / _MARKER).exists() and not holds_state(path):
             raise QuantError(f"{path} is in the way and was not made by this tool; move it")
         lock = filelock.FileLock(path / _MARKER)
         lock.acquire(blocking=False)
@@ -51,17 +75,29 @@ def work_folder(out: Path, needed_bytes: int) -> Iterator["WorkFolder"]:
         raise QuantError(f"another run is writing to {out}") from None
     except OSError as error:
         raise QuantError(f"cannot write to {out.parent}: {error.strerror}") from error
+    keep = True
     try:
-        work = WorkFolder(path)
-        if (free := shutil.disk_usage(path).free) < needed_bytes:
-            raise QuantError(
-                f"{out.parent} has {free / 1e6:.0f} MB free, and the run needs {needed_bytes / 1e6:.0f} MB"
-            )
-        yield work
+        shutil.rmtree(path / "model", ignore_errors=True)
+        yield path
+        keep = False
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        if keep := keep and holds_state(path):
+            shutil.rmtree(path / "model", ignore_errors=True)
+        else:
+            _remove(path)
         lock.release()
-        shutil.rmtree(path, ignore_errors=True)  # Windows cannot remove a held lock
+        if not keep:
+            shutil.rmtree(path, ignore_errors=True)  # Windows cannot remove a held lock
+
+
+def clear_leftovers(out: Path) -> None:
+    """Of a run that was killed just after it had published."""
+    if work_path(out).exists():
+        try:
+            with work_folder(out):
+                pass
+        except QuantError as error:
+            log.warning("%s is left as it is: %s", work_path(out), error)
 
 
 def _sync(path: Path) -> None:
@@ -73,62 +109,24 @@ def _sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    try:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise QuantError(f"cannot write {path}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files readable by their owner alone
+def write_documents(folder: Path, documents: Mapping[str, Any]) -> None:
+    for name, content in documents.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-class WorkFolder:
-    def __init__(self, path: Path) -> None:
-        self._blocks, self._staging = path / "blocks", path / "model"
-        self._block_files: list[Path] = []
-        for folder in (self._blocks, self._staging):
-            shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
-            folder.mkdir()
-
-    def add_block(self, layers: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
-        self._block_files.append(self._blocks / f"{len(self._block_files)}.safetensors")
-        flat = {f"{name}.{suffix}": tensor for name, tensors in layers.items() for suffix, tensor in tensors.items()}
-        _save(flat, self._block_files[-1])
-
-    def publish(self, out: Path, source: Checkpoint, carried: Mapping[str, str], documents: Mapping[str, Any]) -> None:
-        """`carried` maps names in the output to the source's tensors, and `documents` file names to JSON."""
+@contextlib.contextmanager
+def staged(work: Path, out: Path, source: Checkpoint) -> Iterator[Path]:
+    """A folder with the source's side files, which becomes `out` once it has been filled."""
+    staging = work / "model"
+    with writing(f"the model to {out}"):
+        staging.mkdir()
         for file in source.side_files():
-            (self._staging / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source.folder / file, self._staging / file)
-        packed = Tensors(self._block_files)
-        origins = {name: (packed, name) for name in packed.headers}
-        origins |= {name: (source.tensors, key) for name, key in carried.items()}
-        for name, content in {**documents, **self._write_shards(origins)}.items():
-            (self._staging / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-        for path in [*self._staging.rglob("*"), self._staging]:
+            (staging / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.folder / file, staging / file)
+        yield staging
+        for path in [*staging.rglob("*"), staging]:
             _sync(path)
         if out.exists():
             out.rmdir()  # fails unless it is still empty
-        self._staging.rename(out)
+        staging.rename(out)
         _sync(out.parent)
-
-    def _write_shards(self, origins: Mapping[str, tuple[Tensors, str]]) -> dict[str, Any]:
-        """Returns the index, if one is needed."""
-        shards: list[list[str]] = [[]]
-        filled = total = 0
-        for name, (store, key) in sorted(origins.items()):
-            size = store.headers[key].nbytes
-            if filled and filled + size > SHARD_BYTES:
-                shards.append([])
-                filled = 0
-            shards[-1].append(name)
-            filled, total = filled + size, total + size
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(shards, 1):
-            file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            stores = {origins[name][0] for name in names}
-            read = {
-                store: store.read([origins[name][1] for name in names if origins[name][0] is store]) for store in stores
-            }
-            _save({name: read[origins[name][0]][origins[name][1]] for name in names}, self._staging / file)
-            weight_map |= dict.fromkeys(names, file)
-        return {} if len(shards) == 1 else {INDEX: {"metadata": {"total_size": total}, "weight_map": weight_map}}

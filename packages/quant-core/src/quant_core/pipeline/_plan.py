@@ -1,5 +1,6 @@
 """Decides which module gets which settings, before any weight is read."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -31,6 +32,29 @@ class Plan:
     """For every module to be quantized, with a rate that one module can have."""
     kept: dict[str, str]
     """Why each other module stays as it is."""
+    blocks: range
+
+    @functools.cached_property
+    def _by_block(self) -> dict[int | None, list[Linear]]:
+        linears = defaultdict(list)
+        for linear in self.methods:
+            linears[linear.block].append(linear)
+        return linears
+
+    def of_block(self, block: int | None) -> list[Linear]:
+        return self._by_block[block]
+
+    @property
+    def steps(self) -> list[int | None]:
+        """Every block, and then None if the head is quantized."""
+        return [*self.blocks, None] if self.of_block(None) else [*self.blocks]
+
+    @property
+    def needs_drift(self) -> bool:
+        return any(method.needs_drift for method in self.methods.values())
+
+    def stored_bytes(self, linear: Linear) -> int:
+        return self.methods[linear].stored_bytes(linear.in_features, linear.out_features, linear.has_bias)
 
 
 def _value(text: str) -> float | str:
@@ -100,7 +124,7 @@ def make_plan(source: Source, method: Method, head_bits: float | None, overrides
     for linear, own in chosen.items():
         with about(linear.name):
             methods[linear] = for_one_module(method, **{"bits": rates.get(linear)} | own)
-    return Plan(methods, kept)
+    return Plan(methods, kept, range(len(source.blocks)))
 
 
 def _spread(methods: dict[Linear, Method], mean: float) -> dict[Linear, float]:

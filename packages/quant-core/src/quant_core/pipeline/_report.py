@@ -58,18 +58,22 @@ def to_json(report: Report) -> dict[str, Any]:
     return content
 
 
+def from_json(content: dict[str, Any]) -> Report:
+    names = [field.name for field in dataclasses.fields(ModuleReport)]
+    return Report(
+        modules=tuple(ModuleReport(**{name: entry[name] for name in names}) for entry in content["modules"]),
+        kept=dict(content["kept"]),
+        notes=tuple(content["notes"]),
+        request=dict(content["request"]),
+        seconds=content["seconds"],
+    )
+
+
 def read_report(folder: Path) -> Report:
     content = read_json(folder / FILE)
     if content.get("version") != VERSION:
         raise QuantError(f"{folder / FILE} has version {content.get('version')!r}, and this release reads {VERSION}")
     try:
-        names = [field.name for field in dataclasses.fields(ModuleReport)]
-        return Report(
-            modules=tuple(ModuleReport(**{name: entry[name] for name in names}) for entry in content["modules"]),
-            kept=dict(content["kept"]),
-            notes=tuple(content["notes"]),
-            request=dict(content["request"]),
-            seconds=content["seconds"],
-        )
+        return from_json(content)
     except (KeyError, TypeError, ValueError) as error:
         raise QuantError(f"{folder / FILE} is damaged ({error!r})") from error

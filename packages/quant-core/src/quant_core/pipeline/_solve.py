@@ -1,118 +1,129 @@
-"""The solve pass: block by block, stage by stage."""
+"""The solve pass: block by block. Blocks that an earlier attempt solved are only run."""
 
 import functools
-import hashlib
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from .._errors import about
 from ..calibration._rows import batched
-from ..calibration._statistics import Statistics
-from ..methods._objective import require_finite
-from ..models._linears import bias_of, matrix_of
+from ..calibration._shelf import Shelf
 from ..models._probe import Stage, Structure, probe
 from ..models._source import Linear, Source
-from ..models._streams import Batch, require_only_called, run_block, run_head, start_batch
+from ..models._streams import Batch, require_only_called, run_block, run_head, start_batches
 from ..models._whole import context_length
+from ._budget import BATCH_TOKENS, Budget, sums_bytes
+from ._journal import Journal, Step
+from ._machine import release
 from ._measure import TwoStreams
+from ._parcel import Parcel
 from ._plan import Plan
-from ._report import ModuleReport
+from ._ranks import Ranks
+from ._stage import SolvedBlock, StageSolver
 
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _PROBE_TOKENS = 16
 
 
-@dataclass
-class SolvedBlock:
-    tensors: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
-    """By stored name and suffix."""
-    reports: list[ModuleReport] = field(default_factory=list)
-
-
-def module_seed(seed: int, name: str) -> int:
-    """Independent of which other modules are quantized, and in which order."""
-    return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:7])
-
-
 class Solver:
-    def __init__(self, source: Source, plan: Plan, seed: int) -> None:
+    def __init__(self, source: Source, plan: Plan, seed: int, ranks: Ranks, budget: Budget) -> None:
         """Checks what it can of the model before any time is spent on calibration."""
-        self._source, self._plan, self._seed = source, plan, seed
+        self._source, self._plan, self._ranks, self._budget = source, plan, ranks, budget
+        self._stages = StageSolver(plan, seed, ranks)
+        self._sums_room = min(parcel.info for parcel in ranks.gather(Parcel(budget.sums)))
         source.load_outside_blocks()
         length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
-        self._probe = start_batch(source, torch.arange(3, 3 + length)[None] % source.vocabulary)
+        (self._probe,) = start_batches(source, [torch.arange(3, 3 + length)[None] % source.vocabulary], Shelf())
         self._require_packable(None, functools.partial(run_head, source))
 
-    def _planned(self, block: int | None) -> dict[nn.Module, Linear]:
-        linears = [linear for linear in self._plan.methods if linear.block == block]
-        return {self._source.model.get_submodule(linear.name): linear for linear in linears}
+    def _planned(self, step: Step) -> dict[nn.Module, Linear]:
+        return {self._source.model.get_submodule(linear.name): linear for linear in self._plan.of_block(step)}
 
-    def _require_packable(self, block: int | None, run: Callable[[Batch], torch.Tensor]) -> None:
-        if names := {module: linear.name for module, linear in self._planned(block).items()}:
+    def _require_packable(self, step: Step, run: Callable[[Batch], torch.Tensor]) -> None:
+        if names := {module: linear.name for module, linear in self._planned(step).items()}:
             require_only_called(names, functools.partial(run, self._probe))
 
-    def blocks(self, rows: list[torch.Tensor], advance: Callable[[int], object]) -> Iterator[SolvedBlock]:
-        """Each block in turn, and then the head. `advance` is told how many weights have been solved."""
-        source = self._source
-        token_batches = batched(rows, _BATCH_TOKENS.get(source.device.type, 2048))
+    def solve(self, rows: list[torch.Tensor], journal: Journal, shelf: Shelf, advance: Callable[[int], object]) -> None:
+        """Commits each block that the journal lacks, and then the head. `advance` counts solved weights."""
+        source, steps = self._source, self._plan.steps
+        missing = [number for number, step in enumerate(steps) if step not in journal.done]
+        if not missing:
+            return
+        ids = batched(rows, BATCH_TOKENS.get(source.device.type, 2048))
         # Each stream is recorded by itself: blocks may share state through their arguments.
-        batches = [start_batch(source, ids) for ids in token_batches]
-        drift = any(method.needs_drift for method in self._plan.methods.values())
-        originals = [start_batch(source, ids) for ids in token_batches] if drift else []
-        for index in range(len(source.blocks)):
-            with source.loaded_block(index) as block:
-                run = functools.partial(run_block, source, index)
-                self._require_packable(index, run)
-                structure, self._probe.hidden = probe(block, functools.partial(run, self._probe))
-                streams = TwoStreams(structure, run, batches, originals)
-                solved = self._solve(index, structure, streams, advance)
-                streams.advance()
-            del streams  # it holds the block's weights
-            yield solved
-        if head := self._planned(None):
-            structure = Structure([Stage([list(head)])])
-            streams = TwoStreams(structure, functools.partial(run_head, source), batches, originals)
-            yield self._solve(None, structure, streams, advance)
+        both = start_batches(source, ids + ids if self._plan.needs_drift else ids, shelf)
+        batches, originals, everything = both[: len(ids)], both[len(ids) :], [self._probe, *both]
+        for number in range(journal.restore_activations(everything, missing[0]), missing[-1] + 1):
+            step, goes_on = steps[number], number < missing[-1]
+            if step in journal.done and step is not None:
+                self._replay(step, journal.solved(step), batches, originals)
+                release(source.device, self._budget.limit)
+                journal.safe_point()
+                continue
+            if step is None:
+                structure = Structure([Stage([list(self._planned(None))])])
+                streams = TwoStreams(structure, functools.partial(run_head, source), batches, originals)
+                solved = self._solve(None, structure, streams, advance)
+            else:
+                solved = self._solve_block(step, batches, originals, goes_on, advance)
+            journal.commit(step, solved.parcel(), everything if goes_on else [])
+            del solved
+            release(source.device, self._budget.limit)
 
-    def _solve(
-        self, block: int | None, structure: Structure, streams: TwoStreams, advance: Callable[[int], object]
+    def _replay(self, index: int, solved: Parcel, batches: list[Batch], originals: list[Batch]) -> None:
+        run = functools.partial(run_block, self._source, index)
+        with self._source.loaded_block(index):
+            self._probe.hidden = run(self._probe)
+            streams, block = TwoStreams(Structure([]), run, batches, originals), SolvedBlock.from_parcel(solved)
+            for module, linear in self._planned(index).items():
+                streams.set_solved(module, self._stages.matrix(linear, block))
+            streams.advance()
+
+    def _solve_block(
+        self, index: int, batches: list[Batch], originals: list[Batch], goes_on: bool, advance: Callable[[int], object]
     ) -> SolvedBlock:
-        planned = self._planned(block)
-        solved = SolvedBlock()
-        for number, stage in enumerate(structure.stages):
-            names = {module: planned[module].name for module in stage.linears if module in planned}
-            sums = streams.measure(number, names) if names else {}
-            for module in names:
-                linear = planned[module]
-                with about(linear.name):
-                    matrix = self._solve_linear(linear, module, sums.pop(module).statistics(linear.name), solved)
-                streams.set_solved(module, matrix)
-                advance(linear.weights)
+        run = functools.partial(run_block, self._source, index)
+        with self._source.loaded_block(index) as block:
+            self._require_packable(index, run)
+            structure, self._probe.hidden = probe(block, functools.partial(run, self._probe))
+            if self._ranks.count > 1:
+                self._follow_lead(block, structure)
+            streams = TwoStreams(structure, run, batches, originals, self._budget.memo)
+            solved = self._solve(index, structure, streams, advance)
+            if goes_on:
+                streams.advance()
         return solved
 
-    def _solve_linear(
-        self, linear: Linear, module: nn.Module, statistics: Statistics, solved: SolvedBlock
-    ) -> torch.Tensor:
-        began = time.perf_counter()
-        method, weight, bias = self._plan.methods[linear], matrix_of(module).float(), bias_of(module)
-        require_finite(weight, bias, statistics)
-        solution = method.solve(weight, bias, statistics, module_seed(self._seed, linear.name))
-        solved.tensors[linear.stored_name] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
-        solved.reports.append(
-            ModuleReport(
-                name=linear.name,
-                bits=method.bits,
-                weights=weight.numel(),
-                bytes=sum(tensor.nbytes for tensor in solution.tensors.values()),
-                error=solution.error,
-                tokens=statistics.tokens,
-                damping=solution.damping,
-                seconds=round(time.perf_counter() - began, 3),
-                fallback=solution.fallback,
-            )
-        )
-        return solution.matrix
+    def _follow_lead(self, block: nn.Module, structure: Structure) -> None:
+        """Residual additions are found by a threshold, on which ranks must not differ."""
+        names = {module: name for name, module in block.named_modules()}
+        found = [names[stage.residual] if stage.residual else None for stage in structure.stages]
+        for stage, name in zip(structure.stages, self._ranks.from_rank(0, Parcel(found)).info, strict=True):
+            stage.residual = block.get_submodule(name) if name else None
+
+    def _solve(
+        self, step: Step, structure: Structure, streams: TwoStreams, advance: Callable[[int], object]
+    ) -> SolvedBlock:
+        planned, solved = self._planned(step), SolvedBlock()
+        for number, stage in enumerate(structure.stages):
+            groups = [own for group in stage.groups if (own := {m: planned[m] for m in group if m in planned})]
+            shares = self._stages.cut([linear for group in groups for linear in group.values()])
+            for linears in self._rounds(groups):
+                release(self._source.device, self._budget.limit)
+                sums = streams.measure(number, {module: linear.name for module, linear in linears.items()})
+                for each in dict.fromkeys(sums.values()):
+                    self._ranks.add_up(each.tensors())
+                release(self._source.device, self._budget.limit)
+                self._stages.solve(linears, shares, sums, solved, advance)
+                for module, linear in linears.items() if step is not None else ():
+                    streams.set_solved(module, self._stages.matrix(linear, solved))
+        return solved
+
+    def _rounds(self, groups: list[dict[nn.Module, Linear]]) -> list[dict[nn.Module, Linear]]:
+        """A stage's experts do not depend on each other, so they are measured as many at a time as fit."""
+        largest = max((sum(map(sums_bytes, group.values())) for group in groups), default=1)
+        count = 1 + self._sums_room // largest
+        return [
+            dict(itertools.chain.from_iterable(group.items() for group in groups[start : start + count]))
+            for start in range(0, len(groups), count)
+        ]

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._errors import QuantError, log
 from ..calibration._statistics import Accumulator
-from ..methods._base import Method, for_one_module
+from ..methods._base import Method, Problem, for_one_module
 from ..methods._exl3 import EXL3
 from ..methods._objective import require_finite
 from ..models._linears import bias_of, is_linear, matrix_of
@@ -83,9 +83,9 @@ def quantize_layer(
         if x.shape[-1:] != weight.shape[:1]:
             raise QuantError(f"an input has shape {list(x.shape)}; its last dimension must be {len(weight)}")
         sums.add(x.to(weight.device))
-    statistics, bias = sums.statistics(""), bias_of(module)
-    require_finite(weight, bias, statistics)
-    solution = method.solve(weight, bias, statistics, seed)
+    problem = Problem(weight, bias_of(module), sums.statistics(""), seed)
+    require_finite(problem)
+    solution = method.solve(problem)
     if solution.fallback:
         log.warning("The layer %s.", solution.fallback)
     config = method.config({"": solution.tensors}, {})

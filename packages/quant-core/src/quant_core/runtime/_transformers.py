@@ -9,7 +9,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._errors import QuantError
-from ..models._checkpoint import Tensors, read_json
+from ..models._checkpoint import read_json
+from ..models._tensor_files import Tensors
 from ._install import finish_layers, install_layers
 
 

@@ -1,0 +1,132 @@
+"""What a run needs of memory and disk, from shapes alone, and what it does with the memory that is left.
+
+The figures are upper estimates. None of the choices made here changes the solved tensors.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from .._errors import QuantError
+from ..models._source import Linear, Source
+from ..models._whole import sampling_bytes
+from ._machine import Memory, memory_of, shown
+from ._plan import Plan
+from ._shares import COLUMN_STEP, range_limit
+
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+_CPU_MEMO_BYTES = 2 << 30
+_CPU_SAMPLING_BYTES = 4 << 30
+_OVERHEAD = {"cpu": 150_000_000, "cuda": 500_000_000}  # code not yet paged in, and the libraries' scratch memory
+_SLACK = 1.15  # what allocators lose between pieces
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes, for one rank."""
+
+    limit: float
+    least: int
+    """With every activation on disk, and one expert at a time."""
+    activations: int
+    shelf: int
+    """Room for activations."""
+    sums: int
+    """Room for the statistics of more experts."""
+    memo: int
+    """Room for outputs that would otherwise be computed again."""
+    peak: int
+    sampling: int
+    """Room for sampling, beside the model."""
+    packed: int
+    output: int
+
+    @property
+    def spilled(self) -> int:
+        return max(self.activations - self.shelf, 0)
+
+    @property
+    def disk(self) -> int:
+        """Packed blocks are on disk twice while the output is written."""
+        return self.packed + self.output + self.spilled
+
+
+def sums_bytes(linear: Linear) -> int:
+    return 4 * linear.in_features * (2 * linear.in_features + linear.out_features)
+
+
+def _forward_bytes(source: Source, linears: list[Linear], tokens: int, length: int) -> int:
+    """One batch on its way through a block, and into the statistics."""
+    hidden, itemsize = source.config.hidden_size, source.dtype.itemsize
+    widest = max([hidden, *(linear.out_features for linear in linears if linear.block is not None)])
+    inputs = max([hidden, *(linear.in_features for linear in linears)])
+    per_token = itemsize * (3 * widest + 8 * hidden + inputs) + 4 * 3 * inputs
+    if any(linear.experts for linear in linears):
+        per_token += 2 * itemsize * inputs * (getattr(source.config, "num_experts_per_tok", None) or 8)
+    return tokens * (per_token + length * source.attention_bytes)
+
+
+def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, length: int, limit: int) -> int:
+    linears = plan.of_block(block)
+    work = _forward_bytes(source, linears, tokens, length)
+    for linear in linears:
+        inputs, outputs = linear.in_features, min(linear.out_features, limit // linear.in_features + COLUMN_STEP)
+        solve = 4 * inputs * (inputs + 3 * outputs) + plan.methods[linear].working_bytes(inputs, outputs)
+        work = max(work, solve)
+    packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if source.device.type == "cpu" else 0
+    if block is None:
+        return work + 8 * max((linear.in_features**2 for linear in linears), default=0) + packed
+    weights = source.block_bytes(block)
+    solved = sum(linear.weights for linear in linears) * source.dtype.itemsize
+    # While a block is read, its file's pages and the parts of fused experts are there as well.
+    return weights + max(2 * weights, solved + work + max(map(sums_bytes, linears), default=0) + packed)
+
+
+def _sampling_room(source: Source, memory: Memory, limit: float, rows: int, length: int) -> tuple[int, int]:
+    """The room beside the model, and the peak. It does not follow the free memory, or nor would the sampled text."""
+    model, pages, per_row = sampling_bytes(source.model, source.checkpoint, source.device, source.dtype, length)
+    held = memory.used + _OVERHEAD.get(source.device.type, 0) + model
+    least = int(held + max(pages, _SLACK * per_row))
+    if least > limit:
+        raise QuantError(
+            f"sampling calibration text takes the whole model, about {shown(least)} of memory, and there is "
+            f"{shown(limit)}. Pass --calibration FILE with any text or chats: then one block is held at a time"
+        )
+    on_gpu = source.device.type == "cuda"
+    room = int(min(memory.total // 8 if on_gpu else _CPU_SAMPLING_BYTES, (limit - held) / _SLACK))
+    room -= room % (1 << max(room.bit_length() - 3, 0))  # so that small changes in what is held do not move it
+    return room, max(least, int(held + _SLACK * min(room, rows * per_row + (0 if on_gpu else model))))
+
+
+def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool, max_memory: int | None) -> Budget:
+    """`lengths` counts this rank's rows by their tokens. Raises if the run cannot fit."""
+    kind, memory = source.device.type, memory_of(source.device)
+    limit = min(max_memory or math.inf, memory.total)
+    total, longest = sum(length * count for length, count in lengths.items()), max(lengths)
+    tokens = min(total, max(BATCH_TOKENS.get(kind, 2048), longest))
+    ranges = range_limit(plan.methods)
+    step = max(_step_bytes(source, plan, block, tokens, longest, ranges) for block in (*plan.blocks, None))
+    least = int(memory.used + _OVERHEAD.get(kind, 0) + _SLACK * step + 24 * total)
+    if least > limit:
+        cause = f"max memory is {shown(limit)}" if limit == max_memory else f"{source.device} has {shown(limit)}"
+        raise QuantError(f"one block of this model needs about {shown(least)} of memory to solve, and {cause}")
+    sampling, sampling_peak = _sampling_room(source, memory, limit, lengths.total(), longest) if samples else (0, 0)
+
+    streams = 2 if plan.needs_drift else 1
+    activations = streams * total * source.token_bytes + sum(length * (length + 4096) for length in lengths)
+    experts: dict[str, int] = defaultdict(int)
+    for linear in plan.methods:
+        experts[linear.experts or ""] += sums_bytes(linear) if linear.experts else 0
+    outputs = max(sum(x.out_features for x in plan.of_block(block) if not x.experts) for block in plan.blocks)
+    memo_wanted = streams * total * (outputs + 2 * source.config.hidden_size) * source.dtype.itemsize
+
+    spare = max(min(limit, memory.used + 0.9 * memory.free) - least, 0) / _SLACK
+    sums = int(min(max(experts.values()), max(spare - activations, spare / 2)))
+    shelf = int(min(activations, spare - sums))
+    memo = int(min(memo_wanted, spare - sums - shelf, _CPU_MEMO_BYTES if kind == "cpu" else memory.free / 3))
+    peak = max(int(least + _SLACK * (sums + shelf + memo)), sampling_peak)
+    packed = sum(map(plan.stored_bytes, plan.methods))
+    checkpoint = source.checkpoint
+    carried = sum(checkpoint.tensors.places[key].nbytes for key in source.carried_keys(list(plan.methods)).values())
+    side = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.side_files())
+    return Budget(limit, least, activations, shelf, sums, memo, peak, sampling, packed, packed + carried + side)

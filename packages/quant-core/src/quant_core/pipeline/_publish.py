@@ -1,0 +1,83 @@
+"""The publish pass: solved blocks and carried tensors become shards, with the config and the report."""
+
+import copy
+from collections import Counter, defaultdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import log
+from . import _report
+from ._job import Job
+from ._journal import Journal
+from ._output import staged, write_documents
+from ._plan import Plan
+from ._report import ModuleReport, Report
+from ._shards import Entry, Shards
+
+
+def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], seconds: float) -> Report:
+    """Blocks are read twice, one at a time: for their shapes, and then for their bytes."""
+    headers: dict[str, torch.Tensor] = {}
+    modules: list[ModuleReport] = []
+    for step in job.plan.steps:
+        solved = journal.read(step)
+        headers |= {name: solved.tensors[name].to("meta") for name in sorted(solved.tensors)}
+        modules += [ModuleReport(**fields) for fields in solved.info]
+    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, header in headers.items():
+        name, _, suffix = key.rpartition(".")
+        layers[name][suffix] = header
+    report = Report(
+        modules=tuple(modules),
+        kept=job.plan.kept,
+        notes=(*job.notes(), *_fallback_notes(modules)),
+        request=job.request,
+        seconds=round(seconds, 1),
+    )
+    configs = _configs(job, job.options.method.config(layers, _facts(job.plan, rows)))
+    stored, carried = job.checkpoint.tensors, job.source.carried_keys(list(job.plan.methods))
+    entries = {name: Entry.stored(stored, key) for name, key in carried.items()}
+    with staged(work, job.out, job.checkpoint) as folder:
+        shards = Shards(folder, entries | {name: Entry.of(header) for name, header in headers.items()})
+        for step in job.plan.steps:
+            for name, tensor in journal.read(step).tensors.items():
+                shards.write(name, tensor)
+            journal.safe_point()
+        for name, key in carried.items():
+            shards.write_bytes(name, stored.chunks(key))
+        write_documents(folder, {**configs, **shards.finish(), _report.FILE: _report.to_json(report)})
+    return report
+
+
+def _fallback_notes(reports: list[ModuleReport]) -> list[str]:
+    counts = Counter(report.fallback for report in reports if report.fallback)
+    notes = [
+        f"{count} of {len(reports)} modules {fallback}. {_report.FILE} names them."
+        for fallback, count in counts.items()
+    ]
+    for note in notes:
+        log.warning(note)
+    return notes
+
+
+def _facts(plan: Plan, rows: list[torch.Tensor]) -> dict[str, Any]:
+    body = {linear: own for linear, own in plan.methods.items() if linear.block is not None} or plan.methods
+    mean = sum(linear.weights * own.bits for linear, own in body.items()) / sum(linear.weights for linear in body)
+    head = [own.bits for linear, own in plan.methods.items() if linear.block is None]
+    return {
+        "bits": round(mean, 4),
+        **({"head_bits": head[0] if head[0] % 1 else int(head[0])} if head else {}),
+        "calibration": {"rows": len(rows), "cols": max(map(len, rows))},
+        "meta": {"quantizer": [f"quant-core:{metadata.version('quant-core')}"]},
+    }
+
+
+def _configs(job: Job, quantization: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(job.checkpoint.raw_config) | {"quantization_config": quantization}
+    if job.plan.of_block(None):
+        for section in (config, config.get("text_config") or {}):
+            section["tie_word_embeddings"] = False
+    return {"config.json": config, "quantization_config.json": quantization}

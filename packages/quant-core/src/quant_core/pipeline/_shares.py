@@ -1,0 +1,53 @@
+"""Cuts a stage's linears into ranges of columns, and deals those out to the ranks."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ..models._source import Linear
+
+COLUMN_STEP = 128
+"""Every format's tiles, words and rotations divide this."""
+LEAST_HEAD_RANGE = 1 << 21
+
+
+@dataclass(frozen=True)
+class Share:
+    linear: Linear
+    start: int
+    end: int
+
+    @property
+    def weights(self) -> int:
+        return self.linear.in_features * (self.end - self.start)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.end - self.start == self.linear.out_features
+
+
+def range_limit(linears: Collection[Linear]) -> int:
+    """The most weights in one solve. The head is cut down to the size of a block's largest linear."""
+    return max([LEAST_HEAD_RANGE, *(linear.weights for linear in linears if linear.block is not None)])
+
+
+def cut(linears: Sequence[Linear], ranks: int, limit: int) -> list[Share]:
+    """Only a linear that is over the limit, or over one rank's part of the stage, is cut."""
+    most = min(limit, sum(linear.weights for linear in linears) / ranks)
+    shares = []
+    for linear in linears:
+        steps = math.ceil(linear.out_features / COLUMN_STEP)
+        count = min(steps, math.ceil(linear.weights / most))
+        edges = [min(steps * i // count * COLUMN_STEP, linear.out_features) for i in range(count + 1)]
+        shares += [Share(linear, start, end) for start, end in itertools.pairwise(edges)]
+    return shares
+
+
+def deal(shares: Sequence[Share], ranks: int) -> dict[Share, int]:
+    """Each share's rank: the largest go first, to whoever has least."""
+    loads, owners = [0] * ranks, {}
+    for share in sorted(shares, key=lambda share: -share.weights):
+        owners[share] = loads.index(min(loads))
+        loads[owners[share]] += share.weights
+    return owners
