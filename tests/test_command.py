@@ -103,6 +103,15 @@ def test_a_dry_run_writes_nothing(quant, home):
     assert all(any(line.startswith(name) for line in lines) for name in ("output size", "peak memory", "peak disk"))
 
 
+def test_integer_methods_and_export(quant, home, tmp_path):
+    options = ["--method", "GPTQ", "--group-size", 32, "--asym", "--rows", 8, "--override", "o_proj:bits=8,sym=true"]
+    assert quant("quantize", home / "in", tmp_path / "gptq", *options)[0] == 0
+    assert "gptq_v2 8, group 32" in quant("inspect", tmp_path / "gptq")[1]
+    assert "use compressed-tensors" in quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "awq")[0]
+    assert quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "float", "--dtype", "float32")[0] == 0
+    assert len({quant("generate", tmp_path / name, "Why?", "--max-new-tokens", 9) for name in ("gptq", "new")}) == 1
+
+
 def test_doctor(quant):
     code, printed = quant("doctor")
     assert code == 0
@@ -115,6 +124,10 @@ def test_doctor(quant):
         (["quantize", "./nowhere", "new"], "there is no folder"),
         (["quantize", "in", "new", "--bits", "0"], "from 1 to 8"),
         (["quantize", "in", "new", "--method", "magic"], "this release has exl3"),
+        (["quantize", "in", "new", "--group-size", "64"], "exl3 has no setting 'group_size'"),
+        (["quantize", "in", "new", "--method", "rtn", "--group-size", "48"], "use one of 128, 64, 32, -1"),
+        (["export", "out", "new", "--format", "gptq"], "use the format float"),
+        (["export", "in", "new", "--format", "float"], "is not quantized"),
         (["quantize", "in", "new", "--calibration", "absent.txt"], "there is no file absent.txt"),
         (["quantize", "in", "new", "--seq-len", "999"], "context is 128"),
         (["quantize", "in", "out"], "made with other bits"),

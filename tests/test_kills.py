@@ -11,13 +11,16 @@ import torch
 from tiny_models import build, needs_gpu, save, token_ids
 from workers import doings, finish, posix, start
 
-from quant_core import EXL3
+from quant_core import EXL3, GPTQ, RTN
 
 pytestmark = posix
 CASES = {
+    "mixtral": {"method": GPTQ(4, group_size=32, act_order="g_idx"), "overrides": ["w2:bits=3"], "head_bits": 8},
     "llama": {"calibration": None, "rows": 8, "seq_len": 32, "overrides": ["k_proj:skip", "o_proj:bits=5"]},
     "qwen3_moe": {"overrides": [r"layers\.1\.self_attn:skip"], "head_bits": 4},
     "gemma4_text": {"head_bits": 4},
+    "gpt2": {"method": GPTQ(3, sym=False)},
+    "qwen2": {"method": RTN(4), "calibration": None, "head_bits": 4},
 }
 MOMENTS = ("clock", "commit", "publish", "clock", "commit")
 
@@ -60,7 +63,7 @@ def assert_resumes(folder, source, settings, expected, **behaviour):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QUANT_KILLS", 6))))
 def test_a_killed_run_resumes_to_the_same_bytes(uninterrupted, tmp_path, seed):
-    chance, kind, moment = random.Random(seed), list(CASES)[seed % 3], MOMENTS[seed % 5]
+    chance, kind, moment = random.Random(seed), list(CASES)[seed % len(CASES)], MOMENTS[seed % 5]
     source, expected, seconds, counts = uninterrupted(kind)
     if moment == "clock":
         delay = chance.uniform(0.05, 0.95) * seconds
@@ -82,6 +85,6 @@ def test_a_killed_run_resumes_to_the_same_bytes(uninterrupted, tmp_path, seed):
 @pytest.mark.parametrize("kind", CASES)
 def test_on_a_gpu(uninterrupted, tmp_path, kind, copies):
     source, expected, _, counts = uninterrupted(kind, "cuda")
-    process = start(tmp_path, source, options(kind, "cuda"), copies=copies, die_at=("solve", counts["solve"] - 5))
+    process = start(tmp_path, source, options(kind, "cuda"), copies=copies, die_at=("solve", counts["solve"] * 3 // 4))
     assert finish(process) == -signal.SIGKILL
     assert assert_resumes(tmp_path, source, options(kind, "cuda"), expected, tight=copies) == {"0"}

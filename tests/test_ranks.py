@@ -78,6 +78,12 @@ def test_ranks_with_other_commands_are_refused(shared_run, tmp_path):
     assert sum("rank 1 has other seed than rank 0" in what for _, what in doings(tmp_path)) == 2
 
 
+@posix
+def test_one_rank_s_mistake_is_told_to_all(shared_run, tmp_path):
+    assert together(tmp_path, shared_run[0], tmp_path / "meeting", {"options": OPTIONS | {"rows": 0}}) == [1, 1]
+    assert any("rank 1 has stopped: rows is 0" in what for _, what in doings(tmp_path))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_the_command_under_torchrun(tmp_path):
     save(build(num_hidden_layers=1), tmp_path / "in")

@@ -19,6 +19,7 @@ import random_models
 import torch
 
 import quant_core
+from quant_core.cli._main import METHODS
 from quant_core.pipeline._budget import Budget
 from quant_core.pipeline._job import Job
 from quant_core.pipeline._journal import Journal
@@ -53,7 +54,7 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
         report = quant_core.quantize(
             model,
             out,
-            quant_core.EXL3(options.bits),
+            METHODS[options.method](options.bits),
             None if options.sample else options.calibration or ids,
             rows=rows,
             seq_len=options.seq_len,
@@ -87,6 +88,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--calibration", help="a file; by default random tokens")
     parser.add_argument("--sample", action="store_true", help="let the model sample its calibration")
+    parser.add_argument("--method", choices=METHODS, default="exl3")
     parser.add_argument("--bits", type=float, default=4)
     parser.add_argument("--head-bits", type=float)
     parser.add_argument("--override", action="append", default=[])

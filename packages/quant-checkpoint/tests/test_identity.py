@@ -1,7 +1,10 @@
 import dataclasses
+import datetime
 import enum
+import fractions
 import functools
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -65,6 +68,8 @@ def test_a_mismatch_names_the_fields_and_keeps_the_run(tmp_path):
         lambda n: (lambda x: x + 1) if n == 1 else (lambda x: x - 1),
         lambda n: lambda x, y=n: x + y,
         adder,
+        lambda n: fractions.Fraction(1, n),
+        lambda n: datetime.timedelta(n),
         lambda n: functools.partial(round, ndigits=n),
         lambda n: Scale(n),
         lambda n: Scale(n).__call__,
@@ -92,6 +97,8 @@ def test_a_path_stands_for_its_content(tmp_path):
 def test_what_cannot_be_compared_is_refused():
     with pytest.raises(CheckpointError, match=r"rows\[0\], a generator"):
         flatten({"rows": [(x for x in "ab")]})
+    with pytest.raises(CheckpointError, match="a lock"):
+        flatten(threading.Lock())
     with pytest.raises(CheckpointError, match="over 100 deep"):
         flatten(functools.reduce(lambda inner, _: [inner], range(200), 0))
 

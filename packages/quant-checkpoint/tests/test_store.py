@@ -181,7 +181,8 @@ def test_a_write_that_the_system_cuts_short(tmp_path):
 
 
 def test_a_foreign_folder_is_left_alone(tmp_path):
-    (tmp_path / "drafts").mkdir()
+    for name in ("drafts", "objects", "generations"):
+        (tmp_path / name).mkdir()
     (tmp_path / "drafts/thesis.txt").write_text("precious")
     with pytest.raises(CheckpointError, match="holds other files"):
         job(tmp_path)
@@ -236,9 +237,10 @@ def handlers():
 def test_a_signal_waits_for_the_commit(tmp_path, handlers, number):
     with Run(tmp_path, {}) as run:
         signal.raise_signal(number)
+        assert handlers == []
         with pytest.raises(Interrupted, match=number.name):
             run.commit("kept")
-        assert (run.restore(), handlers) == ("kept", [])
+        assert (run.restore(), handlers) == ("kept", [number])
 
 
 def test_a_second_signal_acts_at_once_and_none_is_swallowed(tmp_path, handlers):

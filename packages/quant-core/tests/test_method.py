@@ -1,14 +1,12 @@
-import itertools
-from types import SimpleNamespace
-
 import pytest
 import torch
+from solving import solve
 from tiny_models import error
 from torch import nn
 
 import quant_core
 from quant_core import EXL3, QuantError
-from quant_core.calibration._statistics import Accumulator, Statistics
+from quant_core.calibration._statistics import Statistics
 from quant_core.formats import _trellis
 from quant_core.methods import _exl3_scales, _viterbi
 from quant_core.methods._base import Problem
@@ -19,26 +17,9 @@ def _seed():
     torch.manual_seed(0)
 
 
-def solve(weight, x, method=None, original=None, bias=None, edges=None):
-    """With `edges`, range by range."""
-    sums, method = Accumulator({"": weight}, drift=original is not None), method or EXL3()
-    sums.add(x, original)
-    parts = [
-        method.solve(
-            Problem(
-                weight[:, cut],
-                None if bias is None else bias[cut],
-                sums.statistics("", cut),
-                0,
-                edges and weight[:, ::5],
-            )
-        )
-        for cut in itertools.starmap(slice, itertools.pairwise(edges or (0, None)))
-    ]
-    tensors = method.join([part.tensors for part in parts])
-    assert all(tensor.isfinite().all() for tensor in tensors.values())
-    assert sum(tensor.nbytes for tensor in tensors.values()) == method.stored_bytes(*weight.shape, bias is not None)
-    return SimpleNamespace(**vars(parts[0]) | {"tensors": tensors, "matrix": method.decode(tensors, *weight.shape)})
+def test_a_range_of_untrained_rows_does_not_stop_the_run():
+    weight = torch.randn(128, 256) * torch.tensor([1e-9, 0.02]).repeat_interleave(128)
+    assert error(solve(weight, torch.randn(1024, 128), edges=(0, 128, 256)).matrix, weight) < 0.08
 
 
 @pytest.mark.parametrize("out_scales", ["auto", "never"])
@@ -104,7 +85,7 @@ def test_few_tokens_do_not_ruin_unseen_inputs():
 def test_a_hessian_that_does_not_factor(negative, fallback):
     hessian, weight = torch.eye(128), torch.randn(128, 128)
     hessian[0, 0] = negative
-    solution = EXL3().solve(Problem(weight, None, Statistics(4096, hessian, None), 0))
+    (solution,) = EXL3().solve([Problem("it", weight, None, Statistics(4096, hessian, None), 0)])
     assert "did not factor" in solution.fallback
     assert fallback in solution.fallback
     assert error(EXL3().decode(solution.tensors, 128, 128), weight) < 0.1

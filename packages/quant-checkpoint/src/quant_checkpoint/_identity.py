@@ -1,5 +1,6 @@
 """What makes a run this run: settings of any shape, flattened to named values that can be compared."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -7,6 +8,7 @@ import hashlib
 import os
 import re
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -91,7 +93,7 @@ def _scalar(value: Any, path: str) -> list[Any]:
 def _parts(value: Any, path: str) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
     if isinstance(value, os.PathLike):
         return {child.name: child for child in sorted(Path(value).iterdir()) if not child.name.startswith(".")}
@@ -114,9 +116,12 @@ def _parts(value: Any, path: str) -> Mapping[Any, Any]:
             "defaults": (value.__defaults__, value.__kwdefaults__),
             "closure": {name: cell.cell_contents for name, cell in cells},
         }
-    if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | Iterator):
-        own = {"__call__": type(value).__call__} if isinstance(type(value).__call__, types.FunctionType) else {}
-        return {"__class__": type(value).__name__, **own, **vars(value)}
+    if not isinstance(value, torch.Tensor | Iterator):
+        with contextlib.suppress(TypeError):  # it has native state that it does not show
+            _, *state = value.__reduce_ex__(4)[:3]
+            own = {"__call__": type(value).__call__} if isinstance(type(value).__call__, types.FunctionType) else {}
+            named = state.pop() if isinstance(state[-1], dict) else {}
+            return {"__class__": type(value).__name__, **own, "__state__": state, **named}
     raise CheckpointError(f"cannot tell whether {path}, a {type(value).__name__}, has changed; pass what defines it")
 
 

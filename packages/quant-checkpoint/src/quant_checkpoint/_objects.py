@@ -119,7 +119,7 @@ class Objects:
     def collect(self, committed: Collection[str]) -> int:
         """Removes the objects that no generation lists and the job does not hold. Returns how many."""
         kept = {self._path(name) for name in (*committed, *(saved._name for saved in self._in_hand))}
-        unused = [path for path in self._folder.glob("*.safetensors") if path not in kept]
+        unused = [path for path in self._folder.glob("[0-9a-f]" * 64 + ".safetensors") if path not in kept]
         for path in unused:
             path.unlink()
         return len(unused)

@@ -75,7 +75,7 @@ class Run:
         """The system holds it, and so releases it when the process dies."""
         self._folder.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in self._folder.iterdir() if not path.name.startswith(".")} - {"lost+found"}
-        if names and _LOCK not in names and not names.issuperset(_PARTS[:2]):
+        if names and _LOCK not in names and not (names <= set(_PARTS) and self._generations.numbers()):
             raise CheckpointError(f"{self._folder} holds other files; choose a new or empty folder")
         lock = filelock.FileLock(self._folder / _LOCK, thread_local=False)
         try:

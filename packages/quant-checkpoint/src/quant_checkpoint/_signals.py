@@ -1,5 +1,7 @@
 """Puts SIGINT and SIGTERM off until the job reaches a safe point."""
 
+import contextlib
+import os
 import signal
 import threading
 from typing import Any, Self
@@ -45,11 +47,15 @@ class SafeStop:
         """A safe point: raises `Interrupted` if a signal is waiting."""
         number, self.pending = self.pending, None
         if number is not None:
+            if callable(handler := signal.getsignal(number)) and handler is not signal.default_int_handler:
+                handler(number, None)  # the program's own, which has been kept waiting
             raise Interrupted(number)
 
     def _note(self, number: int, _frame: object) -> None:
         self.pending = number
         self._restore()
+        with contextlib.suppress(OSError):  # not through logging, whose stream the signal may have interrupted
+            os.write(2, b"\nStopping at the next safe point. A second signal stops at once.\n")
 
     def _restore(self) -> None:
         previous, self._previous = self._previous, {}

@@ -6,10 +6,25 @@ names in `__all__` are public.
 
 from ._errors import QuantError
 from .methods._exl3 import EXL3
+from .methods._gptq import GPTQ
+from .methods._integer import RTN
+from .pipeline._export import export
 from .pipeline._quantize import quantize
 from .pipeline._report import ModuleReport, Report
 from .runtime._layer import linear
 from .runtime._load import load
 from .runtime._single_layer import quantize_layer
 
-__all__ = ["EXL3", "ModuleReport", "QuantError", "Report", "linear", "load", "quantize", "quantize_layer"]
+__all__ = [
+    "EXL3",
+    "GPTQ",
+    "RTN",
+    "ModuleReport",
+    "QuantError",
+    "Report",
+    "export",
+    "linear",
+    "load",
+    "quantize",
+    "quantize_layer",
+]

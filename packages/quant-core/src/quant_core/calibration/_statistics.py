@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-_PANEL = 256
+_PANELS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,16 @@ class Statistics:
     """`X^T X / tokens`."""
     drift: torch.Tensor | None
     """`X^T R / tokens`, where `R = (X0 - X) W + (r0 - r)` is what the output lacks of the original's."""
+
+
+UNMEASURED = Statistics(0, torch.empty(0, dtype=torch.float32, device="cpu"), None)
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    else:
+        total += torch.mm(left, right, out_dtype=torch.float32)
 
 
 class Accumulator:
@@ -50,29 +60,34 @@ class Accumulator:
     def add(self, x: torch.Tensor, original: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> None:
         """`residual` is `r0 - r`."""
         size = len(self._gram)
-        x = x.reshape(-1, size).float()
+        # Products of 16-bit floats are exact in float32, so a GPU's tensor cores lose nothing by them.
+        dtype = x.dtype if x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) else torch.float32
+        x = x.reshape(-1, size).to(dtype)
         self._tokens += len(x)
-        step = _PANEL if x.is_cpu else size  # a CPU gains by computing only the upper triangle
+        step = _PANELS.get(x.device.type, size)  # only the upper triangle is computed
         for start in range(0, size, step):
-            self._gram[start : start + step, start:].addmm_(x[:, start : start + step].T, x[:, start:])
+            _add_product(self._gram[start : start + step, start:], x[:, start : start + step].T, x[:, start:])
         if original is None:
             return
-        gap = original.reshape(-1, size).float() - x
+        gap = original.reshape(-1, size).to(dtype) - x
         if self._cross is not None:
-            self._cross.addmm_(x.T, gap)
+            _add_product(self._cross, x.T, gap)
         for name, drift in self._drifts.items():
-            lack = residual.reshape(len(x), -1) if residual is not None and name == self._residual else None
+            lack = residual.reshape(len(x), -1).to(dtype) if residual is not None and name == self._residual else None
             if self._cross is None:
-                weight = self._weights[name].float()
+                weight = self._weights[name].to(dtype)
                 lack = gap @ weight if lack is None else torch.addmm(lack, gap, weight)
             if lack is not None:
-                drift.addmm_(x.T, lack)
+                _add_product(drift, x.T, lack)
+
+    @functools.cached_property
+    def _hessian(self) -> torch.Tensor:
+        """Made in the place of the sum, so nothing can be added after it."""
+        return self._gram.triu_().add_(self._gram.triu(1).T).div_(max(self.tokens, 1))
 
     def statistics(self, name: str, columns: slice = slice(None)) -> Statistics:
-        count = max(self.tokens, 1)
         drift = self._drifts[name][:, columns] if name in self._drifts else None
         if self._cross is not None:
             through = self._cross @ self._weights[name][:, columns].float()
             drift = through if drift is None else through.add_(drift)
-        hessian = self._gram.triu().add_(self._gram.triu(1).T).div_(count)
-        return Statistics(self.tokens, hessian, None if drift is None else drift / count)
+        return Statistics(self.tokens, self._hessian, None if drift is None else drift / max(self.tokens, 1))

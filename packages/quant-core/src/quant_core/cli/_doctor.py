@@ -9,7 +9,7 @@ from .. import _kernels
 from .._errors import first_line
 from ..formats._exl3 import Exl3Weight
 from ..pipeline._journal import library
-from ..runtime._layer import Exl3Linear
+from ..runtime._exl3_layer import Exl3Linear
 
 
 def _version(package: str) -> str:

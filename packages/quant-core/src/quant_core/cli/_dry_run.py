@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from ..methods._base import Method
 from ..models._source import Linear
 from ..pipeline._job import Job
 from ..pipeline._journal import holds_state, library
@@ -16,16 +17,21 @@ def _kind(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
+def _form(method: Method) -> str:
+    group = method.settings().get("group_size")
+    return f"{method.name} {method.bits:g}" + (f", group {group}" if group else "")
+
+
 def print_plan(job: Job) -> None:
     """Raises where the run itself would be refused."""
     if finished_report(job):
         return
-    budget, plan = job.budget(samples=not job.given), job.plan
+    budget, plan = job.budget(samples=job.given is None and not holds_state(work_path(job.out))), job.plan
     room = check_room(job.out, budget.disk)
     groups: dict[tuple[str, str, str], list[Linear]] = defaultdict(list)
     for linear, method in plan.methods.items():
         size = f"{linear.in_features} -> {linear.out_features}"
-        groups[_kind(linear.name), size, f"{method.name} {method.bits:g}"].append(linear)
+        groups[_kind(linear.name), size, _form(method)].append(linear)
     kept: dict[tuple[str, str], int] = defaultdict(int)
     for name, reason in plan.kept.items():
         kept[_kind(name), reason] += 1
@@ -43,7 +49,7 @@ def print_plan(job: Job) -> None:
     print_table(
         [
             ["output size", f"{shown(budget.output)}; {8 * budget.packed / weights:.2f} bits per quantized weight"],
-            ["calibration", f"{job.tokens} tokens, {'given' if job.given else 'sampled from the model'}"],
+            ["calibration", f"{job.tokens} tokens, {'sampled from the model' if job.given is None else 'given'}"],
             ["activations", f"{shown(budget.activations)}, {place}"],
             ["peak memory", f"up to {shown(budget.peak)} on {job.ranks.device}; solving needs {shown(budget.least)}"],
             ["peak disk", f"{shown(budget.disk)}, of {shown(room)} free"],

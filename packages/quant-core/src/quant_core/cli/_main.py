@@ -15,8 +15,11 @@ from .._errors import QuantError, about, first_line, log
 from .._kernels import choose_device
 from ..calibration._rows import Amount, RowMaker
 from ..methods._exl3 import EXL3
+from ..methods._gptq import GPTQ
+from ..methods._integer import RTN
 from ..models._checkpoint import Checkpoint
 from ..models._whole import context_length
+from ..pipeline._export import FORMATS, export
 from ..pipeline._job import Job, Options
 from ..pipeline._quantize import run
 from ..pipeline._ranks import joined, launched_together
@@ -27,7 +30,7 @@ from . import _doctor, _generate
 from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
-METHODS: dict[str, Any] = {EXL3.name: EXL3}
+METHODS: dict[str, Any] = {method.name: method for method in (EXL3, GPTQ, RTN)}
 
 app = typer.Typer(
     help="Shrink a Hugging Face language model to 1-8 bits per weight, and run it.",
@@ -47,13 +50,20 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def quantize_command(
     model: Model,
     out: Annotated[Path, Argument(help="The folder to create.", show_default=False)],
-    method: Annotated[str, Option(help="The format and solver: exl3.")] = "exl3",
-    bits: Annotated[float, Option(help="The mean rate, from 1 to 8. It may be fractional.")] = 4,
+    method: Annotated[str, Option(help="The format and solver: exl3, gptq or rtn.")] = "exl3",
+    bits: Annotated[float, Option(help="The mean rate: 1 to 8 for exl3, or else 2 to 8. It may be fractional.")] = 4,
     head_bits: Annotated[
-        float | None, Option(help="By default 6, but a tied head stays tied. 16 keeps it plain.")
+        float | None, Option(help="16 keeps the head plain. That is the default, but for exl3's untied heads: 6.")
     ] = None,
-    codebook: Annotated[str, Option(help="mul1, mcg or 3inst.")] = "mul1",
-    out_scales: Annotated[str, Option(help="Scale output channels: auto, always or never.")] = "auto",
+    codebook: Annotated[str | None, Option(help="exl3: mul1 (default), mcg or 3inst.")] = None,
+    out_scales: Annotated[str | None, Option(help="exl3: scale outputs auto (default), always or never.")] = None,
+    group_size: Annotated[int | None, Option(help="gptq, rtn: 32, 64, 128 (default), or -1 for per channel.")] = None,
+    sym: Annotated[
+        bool | None, Option("--sym/--asym", help="gptq, rtn: no zero points (default), or one a group.")
+    ] = None,
+    act_order: Annotated[str | None, Option(help="gptq: static (default), g_idx or none.")] = None,
+    search: Annotated[bool | None, Option(help="gptq (on by default), rtn: search for each group's scale.")] = None,
+    drift: Annotated[float | None, Option(help="exl3, gptq: the share of earlier error to repair; 0.5.")] = None,
     calibration: Annotated[
         Path | None, Option(help="Text, JSON, JSON Lines, CSV or safetensors. By default the model samples its own.")
     ] = None,
@@ -72,7 +82,12 @@ def quantize_command(
     """Quantize MODEL into the new folder OUT. The same command resumes an interrupted run."""
     if method.lower() not in METHODS:
         raise QuantError(f"method is {method!r}; this release has {', '.join(METHODS)}")
-    settings = METHODS[method.lower()](bits, codebook=codebook.lower(), out_scales=out_scales.lower())
+    given: dict[str, object] = {"codebook": codebook, "out_scales": out_scales, "group_size": group_size, "sym": sym}
+    given |= {"act_order": act_order, "search": search, "drift": drift}
+    changes = {
+        name: value.lower() if isinstance(value, str) else value for name, value in given.items() if value is not None
+    }
+    settings = METHODS[method.lower()](bits).changed(**changes)
     options = Options(
         method=settings,
         calibration=calibration,
@@ -95,11 +110,28 @@ def quantize_command(
         raise typer.Exit(128 + getattr(stop, "signal", signal.SIGINT)) from None
     if together and os.environ["RANK"] != "0":
         return
-    size = sum(path.stat().st_size for path in Path(os.path.expanduser(out)).glob("*.safetensors"))
     print(
         f"{printable(out)}: {len(report.modules)} layers at {report.bits_per_weight:.2f} bits per weight, "
-        f"with padding and scales; {size / 1e6:.1f} MB in all; made in {report.seconds:.0f} s."
+        f"with padding and scales; {_megabytes(out):.1f} MB in all; made in {report.seconds:.0f} s."
     )
+
+
+@app.command("export")
+def export_command(
+    model: Model,
+    out: Annotated[Path, Argument(help="The folder to create.", show_default=False)],
+    form: Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.", show_default=False)],
+    dtype: Annotated[
+        str | None, Option(help="For float: float16, bfloat16 or float32. By default the model's.")
+    ] = None,
+) -> None:
+    """Convert MODEL to another integer format without loss, or decode any format to plain floats."""
+    export(model, out, form, dtype=dtype)
+    print(f"{printable(out)}: {form.lower()}; {_megabytes(out):.1f} MB in all.")
+
+
+def _megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in Path(os.path.expanduser(folder)).glob("*.safetensors")) / 1e6
 
 
 @app.command("generate")
@@ -166,6 +198,7 @@ def inspect_command(model: Model, device: Device = "auto", as_json: Json = False
     table = [["layer", "size", "format", "bits per weight", "backend"]]
     for layer in description["layers"]:
         form = "{format} {bits:g} {codebook}" if layer["codebook"] else "{format}"
+        form = "{format} {bits}, group {group_size}" if "group_size" in layer else form
         columns = ["{name}", "{in_features} -> {out_features}", form, "{bits_per_weight:.2f}", "{backend} ({reason})"]
         table.append([column.format(**layer) for column in columns])
     print_table(table)

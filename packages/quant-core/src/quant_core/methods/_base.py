@@ -1,8 +1,10 @@
 """What the pipeline asks of a method."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -14,6 +16,7 @@ from ..calibration._statistics import Statistics
 class Problem:
     """A linear, or a range of its columns that starts at a multiple of 128. All values are finite."""
 
+    name: str
     weight: torch.Tensor
     """float32 `[in, out]`."""
     bias: torch.Tensor | None
@@ -35,44 +38,97 @@ class Solution:
     fallback: str | None
 
 
-class Method(Protocol):
+@dataclass(frozen=True)
+class Layer:
+    method: Any
+    """Of the class that is being asked, with this layer's settings."""
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model as a format sees it, by stored names."""
+
+    layers: Mapping[str, Layer]
+    plain: Sequence[str] = ()
+    """The linears that stay as they are."""
+    head: str | None = None
+    hidden_size: int = 0
+
+
+@dataclass(frozen=True)
+class Method(ABC):
     """A frozen dataclass of settings, any of which an override may change for some modules."""
 
     name: ClassVar[str]
+    default_head_bits: ClassVar[float | None]
+    needs_calibration: ClassVar[bool] = True
+    solves_together: ClassVar[bool] = False
+    """Whether `solve` gains from having several problems in memory at once."""
 
-    @property
-    def bits(self) -> float:
-        """A mean over modules. The plan gives each module a copy with one of `rates()`."""
+    bits: float
+    """A mean over modules. The plan gives each module a copy with one of `rates()`."""
 
     @property
     def needs_drift(self) -> bool:
         """Whether it wants the original model's activations measured as well."""
+        return False
 
+    def settings(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def changed(self, **settings: Any) -> Self:
+        if unknown := sorted(settings.keys() - vars(self).keys()):
+            raise QuantError(f"{self.name} has no setting {unknown[0]!r}; it has {', '.join(vars(self))}")
+        return dataclasses.replace(self, **settings)
+
+    def settled(self, outline: Outline) -> dict[str, Self]:
+        """Each layer's settings, once its shape and the other layers are known."""
+        return {name: layer.method for name, layer in outline.layers.items()}
+
+    def _require_between(self, field: str, low: float, high: float) -> None:
+        value = getattr(self, field)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+            raise QuantError(f"{field} is {value!r}; it must be a number from {low} to {high}")
+
+    def _require_among(self, field: str, allowed: Sequence[Any]) -> None:
+        if (value := getattr(self, field)) not in allowed:
+            raise QuantError(f"{field} is {value!r}; use one of {', '.join(map(str, allowed))}")
+        object.__setattr__(self, field, allowed[allowed.index(value)])  # 64 for an override's 64.0
+
+    @abstractmethod
     def rates(self) -> tuple[float, ...]:
         """The rates that one module can have, ascending."""
 
-    def changed(self, **settings: Any) -> Self: ...
+    @abstractmethod
+    def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
+        """In the same order. Problems with one input hold the very same Hessian."""
 
-    def settings(self) -> dict[str, Any]: ...
-
-    def solve(self, problem: Problem) -> Solution: ...
-
+    @abstractmethod
     def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """One linear's stored tensors, from those of its ranges of columns in order."""
 
+    @abstractmethod
     def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
         """What stored tensors stand for: float32 `[in, out]`."""
 
+    @abstractmethod
     def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int: ...
 
+    @abstractmethod
     def working_bytes(self, inputs: int, outputs: int) -> int:
-        """The most memory that `solve` takes, beside its problem."""
+        """The most memory that `solve` takes for one matrix, beside its problem."""
 
-    def config(self, layers: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]) -> dict[str, Any]:
-        """The `quantization_config` for these stored tensors by layer, which may be on the meta device."""
+    @abstractmethod
+    def notes(self, outline: Outline) -> list[str]:
+        """What the user should know before the run, such as which programs cannot open the result."""
 
-    def peer_limits(self, layers: Mapping[str, tuple[int, int, float]], hidden_size: int) -> list[str]:
-        """What keeps other programs from opening a model with these `(in, out, bits)` per layer."""
+    @abstractmethod
+    def config(
+        self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], str]:
+        """The `quantization_config`, and the side file that repeats it. The tensors may be on the meta device."""
 
 
 def for_one_module(method: Method, **settings: Any) -> Method:

@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch.nn.functional import pad
 
-from .._errors import QuantError
+from .._errors import QuantError, about
 from ..formats import _exl3_config
 from ..formats._exl3 import MARKED, Exl3Weight, read
 from ..formats._trellis import MULTIPLIERS, RATES, Codebook, codebook_values, pack, padded, rotate_both
 from . import _exl3_scales, _ldlq, _viterbi
-from ._base import Problem, Solution
+from ._base import Method, Outline, Problem, Solution
 from ._objective import DAMPING, Objective, objectives
 
 # Without knowing which outputs matter, the square root of a column's RMS minimises the total error.
@@ -22,7 +22,7 @@ _OUTPUT_POWERS = {"auto": 0.5, "always": 1.0, "never": 0.0}
 
 
 @dataclass(frozen=True)
-class EXL3:
+class EXL3(Method):
     """Settings for the EXL3 format.
 
     `bits` is the mean rate, from 1 to 8. `out_scales` says how output channels are scaled before
@@ -31,6 +31,7 @@ class EXL3:
     """
 
     name: ClassVar[str] = "exl3"
+    default_head_bits: ClassVar[float | None] = 6
 
     bits: float = 4
     _: dataclasses.KW_ONLY
@@ -39,13 +40,10 @@ class EXL3:
     drift: float = 0.5
 
     def __post_init__(self) -> None:
-        for field, low, high in (("bits", 1, 8), ("drift", 0, 1)):
-            value = getattr(self, field)
-            if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-                raise QuantError(f"{field} is {value!r}; it must be a number from {low} to {high}")
-        for field, allowed in (("codebook", list(MULTIPLIERS)), ("out_scales", list(_OUTPUT_POWERS))):
-            if getattr(self, field) not in allowed:
-                raise QuantError(f"{field} is {getattr(self, field)!r}; use one of {', '.join(allowed)}")
+        self._require_between("bits", 1, 8)
+        self._require_between("drift", 0, 1)
+        self._require_among("codebook", list(MULTIPLIERS))
+        self._require_among("out_scales", list(_OUTPUT_POWERS))
 
     @property
     def needs_drift(self) -> bool:
@@ -54,15 +52,14 @@ class EXL3:
     def rates(self) -> tuple[float, ...]:
         return tuple(rate for rate in RATES if self.codebook == "mul1" or rate % 1 == 0)
 
-    def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
+        for problem in problems:
+            with about(problem.name):
+                solution = self._solve(problem)
+            del problem
+            yield solution
 
-    def changed(self, **settings: Any) -> Self:
-        if unknown := sorted(settings.keys() - self.settings().keys()):
-            raise QuantError(f"exl3 has no setting {unknown[0]!r}; it has {', '.join(self.settings())}")
-        return dataclasses.replace(self, **settings)
-
-    def solve(self, problem: Problem) -> Solution:
+    def _solve(self, problem: Problem) -> Solution:
         weight, bias = problem.weight, problem.bias
         if bias is not None:
             bias = pad(bias, (0, padded(len(bias)) - len(bias))).half()
@@ -114,8 +111,8 @@ class EXL3:
         matrix = rotate_both(matrix).mul_(u[:, None]).mul_(v)[:inputs, :outputs]
         rows, columns = _exl3_scales.refit(matrix, objective, rows_too=suh is None)
         v[:outputs] *= columns
-        if suh is not None:
-            return pack(states, self.bits), suh, _exl3_scales.checked_half(v * (unit / largest), unit)
+        if suh is not None and problem.sample is not None:
+            return pack(states, self.bits), suh, _exl3_scales.range_scales(v * (unit / largest), unit, problem.sample)
         u[:inputs] *= rows * unit
         return pack(states, self.bits), *_exl3_scales.to_float16(u, v)
 
@@ -133,15 +130,18 @@ class EXL3:
     def working_bytes(self, inputs: int, outputs: int) -> int:
         return 4 * padded(inputs) * (5 * padded(inputs) + 9 * padded(outputs))
 
-    def config(self, layers: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]) -> dict[str, Any]:
+    def config(
+        self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], str]:
         return {
             "quant_method": self.name,
             "format": self.name,
             **facts,
             "codebook": self.codebook,
             "out_scales": self.out_scales,
-            "tensor_storage": {name: _exl3_config.storage_entry(name, tensors) for name, tensors in layers.items()},
-        }
+            "tensor_storage": {name: _exl3_config.storage_entry(name, own) for name, own in tensors.items()},
+        }, "quantization_config.json"
 
-    def peer_limits(self, layers: Mapping[str, tuple[int, int, float]], hidden_size: int) -> list[str]:
-        return _exl3_config.peer_limits(layers, hidden_size)
+    def notes(self, outline: Outline) -> list[str]:
+        sizes = {name: (layer.inputs, layer.outputs, layer.method.bits) for name, layer in outline.layers.items()}
+        return _exl3_config.peer_limits(sizes, outline.hidden_size)

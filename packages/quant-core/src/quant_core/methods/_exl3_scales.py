@@ -115,10 +115,15 @@ def to_float16(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tenso
     if largest and not 2**-10 < largest < 2**12:
         shift = 2.0 ** round(math.log2(largest / float(outputs.abs().max())) / 2)
         inputs, outputs = inputs / shift, outputs * shift
-    return checked_half(inputs, largest), checked_half(outputs, largest)
+    return _checked_half(inputs, largest), _checked_half(outputs, largest)
 
 
-def checked_half(scales: torch.Tensor, magnitude: float) -> torch.Tensor:
+def range_scales(outputs: torch.Tensor, magnitude: float, sample: torch.Tensor) -> torch.Tensor:
+    """A range that is tiny beside the rest of its linear may lose its precision."""
+    return outputs.half() if magnitude < 1e-3 * float(sample.abs().max()) else _checked_half(outputs, magnitude)
+
+
+def _checked_half(scales: torch.Tensor, magnitude: float) -> torch.Tensor:
     if not (scales.half() - scales).norm() <= 0.01 * scales.norm():
         raise QuantError(f"its weights, of about {magnitude:.1e}, are too large or too small for float16 scales")
     return scales.half()

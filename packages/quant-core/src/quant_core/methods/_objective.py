@@ -22,7 +22,7 @@ _ATTEMPTS = 6
 class Objective:
     target: torch.Tensor
     hessian: torch.Tensor
-    """Scaled to a mean diagonal of 1, and then damped."""
+    """Scaled to a mean diagonal of 1, and then damped. Empty if all inputs count alike."""
     damping: float
     fallback: str | None
 
@@ -30,6 +30,8 @@ class Objective:
         """For stored tensors that decode to `matrix`."""
 
         def energy(weights: torch.Tensor) -> float:
+            if not len(self.hessian):
+                return float(weights.square().sum())
             return max(float(torch.addmm(weights, self.hessian, weights, beta=-self.damping).mul_(weights).sum()), 0)
 
         unit = max(float(self.target.abs().max()), 1e-30)
@@ -39,12 +41,17 @@ class Objective:
 
 def require_finite(problem: Problem) -> None:
     def finite(*tensors: torch.Tensor | None) -> bool:
-        return all(extreme.isfinite() for tensor in tensors if tensor is not None for extreme in tensor.aminmax())
+        return all(
+            extreme.isfinite()
+            for tensor in tensors
+            if tensor is not None and tensor.numel()
+            for extreme in tensor.aminmax()
+        )
 
     if not finite(problem.weight, problem.bias):
-        raise QuantError("its weights hold NaN or infinity")
+        raise QuantError(f"{problem.name}: its weights hold NaN or infinity")
     if not finite(problem.statistics.hessian, problem.statistics.drift):
-        raise QuantError("its inputs on the calibration data hold NaN or infinity, or overflow")
+        raise QuantError(f"{problem.name}: its inputs on the calibration data hold NaN or infinity, or overflow")
 
 
 def objectives(weight: torch.Tensor, statistics: Statistics, drift: float) -> Iterator[Objective]:

@@ -16,12 +16,14 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from .._errors import QuantError, first_line
+from ..formats._integer_config import combined
 from ._tensor_files import Tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5", ".msgpack", ".ot", ".onnx", ".tflite", ".npz")
-_REWRITTEN = ("config.json", "quantization_config.json", "quantize_config.json", "quant_config.json")
+_SIDE_CONFIGS = ("quantize_config.json", "quant_config.json")
+_REWRITTEN = ("config.json", "quantization_config.json", "quant_export.json", *_SIDE_CONFIGS)
 _TEMPLATES = "additional_chat_templates"
 _MAX_JSON_BYTES = 256 << 20
 
@@ -93,11 +95,15 @@ class Checkpoint:
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, StrictDataclassError) as error:
             raise QuantError(f"{self.folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from error
 
-    @property
+    @functools.cached_property
     def quantization(self) -> dict[str, Any] | None:
+        """With what GPTQ's and AWQ's tools keep in a side file, which early ones wrote alone."""
         found = self.raw_config.get("quantization_config")
         if found is not None and not isinstance(found, dict):
             raise QuantError(f"{self.folder / 'config.json'}: quantization_config must be an object")
+        side = next((path for name in _SIDE_CONFIGS if (path := self.folder / name).is_file()), None)
+        if side and any(key.endswith(".qweight") for key in self.tensors.headers):
+            return combined(read_json(side), found or {})
         return found
 
     @functools.cached_property

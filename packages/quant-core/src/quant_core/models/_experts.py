@@ -39,6 +39,18 @@ def _projections(stacked: Any, parameter: str, expert: int) -> list[nn.Linear]:
     return [_linear(weight[part], None if bias is None else bias[part]) for part in parts]
 
 
+def restacked(stacked: Any, parts: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> dict[str, torch.Tensor]:
+    """One expert's slice of each parameter, from the `[in, out]` matrices and the biases of gate, up and down."""
+    found = {}
+    for name, own in (("gate_up_proj" if stacked.has_gate else "up_proj", parts[:-1]), ("down_proj", parts[-1:])):
+        axis = -2 if stacked.is_concatenated else -1
+        matrix = torch.stack([matrix for matrix, _ in own], axis).flatten(-2)
+        found[name] = matrix if stacked.is_transposed else matrix.T
+        if stacked.has_bias:
+            found[f"{name}_bias"] = torch.stack([bias for _, bias in own if bias is not None], axis).flatten()
+    return found
+
+
 class SplitExperts(nn.ModuleList):
     """Takes the place, and the parameters, of an experts module. `names` are gate, up and down on disk."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from .._errors import QuantError, first_line, some
 from . import _internals
@@ -48,12 +49,29 @@ class Names:
                     return module
         return None
 
+    def is_packed(self, module: str, suffixes: Collection[str], packed: Collection[str]) -> bool:
+        """Whether one of its stored tensors has a `packed` suffix that the model does not use itself."""
+        return any(suffix in packed and f"{module}.{suffix}" not in self._expected for suffix in suffixes)
+
+    def has_bias(self, linear: str) -> bool:
+        return f"{linear}.bias" in self._expected
+
+    def stores_inputs_first(self, linear: str) -> bool:
+        return isinstance(self._modules.get(linear), Conv1D)
+
+    def _own_projections(self, experts: str) -> list[str]:
+        """The names under which transformers reads experts one by one, if it does."""
+        first = "gate_up_proj" if self.experts[experts].has_gate else "up_proj"
+        own = self.conversions.expert_names(first) + self.conversions.expert_names("down_proj")
+        return own if len(own) == len(default_projections(self.experts[experts])) else []
+
+    def reads_experts_apart(self, experts: str, stored: Collection[str]) -> bool:
+        return any(f"{experts}.0.{name}" in stored for name in self._own_projections(experts))
+
     def projections(self, experts: str, stored: Collection[str]) -> list[str]:
         """The names of gate, up and down, given the modules that the checkpoint has tensors for."""
-        default = default_projections(self.experts[experts])
-        first = "gate_up_proj" if len(default) == 3 else "up_proj"
-        own = self.conversions.expert_names(first) + self.conversions.expert_names("down_proj")
-        return own if len(own) == len(default) and any(f"{experts}.0.{name}" in stored for name in own) else default
+        apart = self.reads_experts_apart(experts, stored)
+        return self._own_projections(experts) if apart else default_projections(self.experts[experts])
 
     def require_complete(self, headers: Mapping[str, torch.Tensor], replaced: Collection[str] = ()) -> None:
         """Raises unless every tensor outside the `replaced` modules is stored, in the right shape."""

@@ -147,6 +147,11 @@ class Source:
             return "shares its stored tensor with another module"
         return None
 
+    def stored_linears(self, names: Collection[str]) -> list[str]:
+        """What the checkpoint calls those of these modules that are linears."""
+        modules = self.model.named_modules()
+        return [self._stored_names.get(name, name) for name, module in modules if name in names and is_linear(module)]
+
     def carried_keys(self, packed: list[Linear]) -> dict[str, str]:
         """The stored tensors that go into the output unchanged: new name -> old name."""
         replaced = {key for linear in packed for key in linear.keys}
@@ -166,6 +171,12 @@ class Source:
         """What a stream holds for each token: the hidden state, and inputs that some models make for each block."""
         own_inputs = len(self.blocks) * (getattr(self.config, "hidden_size_per_layer_input", None) or 0)
         return int(self.config.hidden_size + own_inputs) * self.dtype.itemsize
+
+    def argument_bytes(self, length: int) -> int:
+        """The rotary tables, and any mask, for rows of this length."""
+        window = getattr(self.config, "sliding_window", None) or length + 1
+        masks = 2 * self.dtype.itemsize if _internals.has_eager_attention(self.model) else int(length >= window)
+        return length * (4 * (getattr(self.config, "head_dim", None) or 128) * self.dtype.itemsize + masks * length)
 
     @property
     def attention_bytes(self) -> int:

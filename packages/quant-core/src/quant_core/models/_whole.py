@@ -33,12 +33,12 @@ def growing_attention() -> AbstractContextManager[object]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, config: Any = None) -> Any:
     try:
         with _internals.quiet():
             model: Any = AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
-                config=checkpoint.config(),
+                config=config or checkpoint.config(),
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,

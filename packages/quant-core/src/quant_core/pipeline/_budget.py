@@ -12,7 +12,7 @@ from ..models._source import Linear, Source
 from ..models._whole import sampling_bytes
 from ._machine import Memory, memory_of, shown
 from ._plan import Plan
-from ._shares import COLUMN_STEP, range_limit
+from ._shares import COLUMN_STEP, batch_size, range_limit
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _CPU_MEMO_BYTES = 2 << 30
@@ -69,17 +69,25 @@ def _forward_bytes(source: Source, linears: list[Linear], tokens: int, length: i
 def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, length: int, limit: int) -> int:
     linears = plan.of_block(block)
     work = _forward_bytes(source, linears, tokens, length)
+    groups: dict[object, list[Linear]] = defaultdict(list)
     for linear in linears:
-        inputs, outputs = linear.in_features, min(linear.out_features, limit // linear.in_features + COLUMN_STEP)
-        solve = 4 * inputs * (inputs + 3 * outputs) + plan.methods[linear].working_bytes(inputs, outputs)
-        work = max(work, solve)
+        groups[linear.name.rpartition(".")[0], linear.in_features].append(linear)
+    for group in groups.values():
+        method, inputs = plan.methods[group[0]], group[0].in_features
+        widths = [min(linear.out_features, limit // inputs + COLUMN_STEP) for linear in group]
+        outputs, batch = sum(widths) if method.solves_together else max(widths), 1
+        if method.solves_together and group[0].experts:
+            batch = min(batch_size(group, source.device.type), len(groups))
+        solve = 4 * 3 * inputs * outputs + method.working_bytes(inputs, outputs)
+        work = max(work, batch * solve + (batch - 1) * sums_bytes(group[0]))
     packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if source.device.type == "cpu" else 0
+    measured = linears if plan.needs_calibration else []
     if block is None:
-        return work + 8 * max((linear.in_features**2 for linear in linears), default=0) + packed
+        return work + 8 * max((linear.in_features**2 for linear in measured), default=0) + packed
     weights = source.block_bytes(block)
     solved = sum(linear.weights for linear in linears) * source.dtype.itemsize
     # While a block is read, its file's pages and the parts of fused experts are there as well.
-    return weights + max(2 * weights, solved + work + max(map(sums_bytes, linears), default=0) + packed)
+    return weights + max(2 * weights, solved + work + max(map(sums_bytes, measured), default=0) + packed)
 
 
 def _sampling_room(source: Source, memory: Memory, limit: float, rows: int, length: int) -> tuple[int, int]:
@@ -102,7 +110,7 @@ def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool
     """`lengths` counts this rank's rows by their tokens. Raises if the run cannot fit."""
     kind, memory = source.device.type, memory_of(source.device)
     limit = min(max_memory or math.inf, memory.total)
-    total, longest = sum(length * count for length, count in lengths.items()), max(lengths)
+    total, longest = sum(length * count for length, count in lengths.items()), max(lengths, default=0)
     tokens = min(total, max(BATCH_TOKENS.get(kind, 2048), longest))
     ranges = range_limit(plan.methods)
     step = max(_step_bytes(source, plan, block, tokens, longest, ranges) for block in (*plan.blocks, None))
@@ -113,10 +121,10 @@ def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool
     sampling, sampling_peak = _sampling_room(source, memory, limit, lengths.total(), longest) if samples else (0, 0)
 
     streams = 2 if plan.needs_drift else 1
-    activations = streams * total * source.token_bytes + sum(length * (length + 4096) for length in lengths)
+    activations = streams * total * source.token_bytes + sum(map(source.argument_bytes, lengths))
     experts: dict[str, int] = defaultdict(int)
     for linear in plan.methods:
-        experts[linear.experts or ""] += sums_bytes(linear) if linear.experts else 0
+        experts[linear.experts or ""] += sums_bytes(linear) if linear.experts and total else 0
     outputs = max(sum(x.out_features for x in plan.of_block(block) if not x.experts) for block in plan.blocks)
     memo_wanted = streams * total * (outputs + 2 * source.config.hidden_size) * source.dtype.itemsize
 

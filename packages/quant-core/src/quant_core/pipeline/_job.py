@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._errors import QuantError, some
+from .._errors import QuantError, log, some
 from ..calibration._rows import Amount, Data, RowMaker
 from ..methods._base import Method
 from ..models._checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class Job:
     ) -> None:
         self.options, self.ranks, self.out = options, ranks, Path(os.path.expanduser(out)).resolve()
         method, texts = options.method, options.overrides
-        if not hasattr(method, "solve") or isinstance(method, type):
+        if not isinstance(method, Method):
             raise QuantError(f"method is {method!r}; pass settings such as quant_core.EXL3(bits=4)")
         self._max_memory = None if options.max_memory is None else parse_size("max memory", options.max_memory)
         self._overrides = [parse_override(text, method) for text in ([texts] if isinstance(texts, str) else texts)]
@@ -56,18 +56,22 @@ class Job:
         defaults = (32, 512) if ranks.device.type == "cpu" else (128, 2048)
         self.amount = Amount(options.rows, options.seq_len, *defaults, context_length(self.source.config))
         maker = RowMaker(lambda: checkpoint.tokenizer, self.source.vocabulary, self.amount, start_token=True)
-        self.given = None if options.calibration is None else maker.rows(options.calibration)
-        """The calibration rows, unless they are to be sampled."""
+        self.given: list[torch.Tensor] | None = []
+        """The calibration rows, or None if they are to be sampled."""
+        if self.plan.needs_calibration:
+            self.given = None if options.calibration is None else maker.rows(options.calibration)
+        elif options.calibration is not None:
+            log.warning("%s takes no calibration, so that data is not used.", method.name)
 
     def own_rows(self, rows: list[torch.Tensor]) -> list[torch.Tensor]:
-        return sorted(rows, key=len)[self.ranks.share(len(rows))]
+        return sorted(rows, key=len)[self.ranks.share(len(rows))] if rows else []
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.given)) if self.given else self.amount.count * self.amount.length
+        return self.amount.count * self.amount.length if self.given is None else sum(map(len, self.given))
 
     def budget(self, samples: bool) -> Budget:
-        if self.given:
+        if self.given is not None:
             lengths = Counter(map(len, self.own_rows(self.given)))
         else:
             lengths = Counter({self.amount.length: len(range(self.amount.count)[self.ranks.share(self.amount.count)])})
@@ -84,7 +88,7 @@ class Job:
             **options.method.settings(),
             "head_bits": options.head_bits,
             "overrides": [override.text for override in self._overrides],
-            "calibration": _digest(self.given) if self.given else f"sampled, {amount.count} x {amount.length}",
+            "calibration": f"sampled, {amount.count} x {amount.length}" if self.given is None else _digest(self.given),
             "seed": options.seed,
         }
 
@@ -95,12 +99,11 @@ class Job:
 
     def notes(self) -> list[str]:
         methods = self.plan.methods
-        sizes = {x.stored_name: (x.in_features, x.out_features, own.bits) for x, own in methods.items()}
-        notes = self.options.method.peer_limits(sizes, self.source.config.hidden_size)
+        notes = self.options.method.notes(self.plan.outline)
         if unknown := [name for name, reason in self.plan.kept.items() if reason == UNKNOWN_LAYER]:
             notes.append(f"Large weights stay as they are in modules that are not linear layers: {some(unknown)}.")
         widest = max(linear.in_features for linear in methods)
-        if self.tokens < _TOKENS_PER_CHANNEL * widest:
+        if 0 < self.tokens < _TOKENS_PER_CHANNEL * widest:
             notes.append(
                 f"{self.tokens} calibration tokens are few for a linear with {widest} inputs; "
                 f"{_TOKENS_PER_CHANNEL * widest} or more give a better model."

@@ -6,6 +6,7 @@ so a copy of them is added only as often as it costs little.
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import itertools
 import shutil
@@ -53,7 +54,6 @@ class _Scratch:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._numbers = folder, itertools.count()
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
 
     def save(self, value: dict[str, Any]) -> _File:
@@ -101,6 +101,11 @@ class Journal:
         return self._ranks.from_rank(0, Parcel(**self._state["rows"].load()) if self._store else None).rows()
 
     def commit_rows(self, rows: list[torch.Tensor]) -> None:
+        """Blocks that were solved on rows which have since been damaged are kept only if these are the same."""
+        digest = hashlib.sha256(Parcel.of_rows(rows).to_bytes()).hexdigest()
+        if not self._ranks.from_rank(0, Parcel(self._state.setdefault("rows_digest", digest) == digest)).info:
+            self._state |= {"steps": {}, "activations": None, "rows_digest": digest}
+            self.done.clear()
         if self._durable:
             self._state["rows"] = self._store.save(vars(Parcel.of_rows(rows)))
             self._commit()
@@ -118,8 +123,9 @@ class Journal:
         """`batches` have passed that block. Without any, no more activations are needed."""
         if self._store:
             self._state["steps"][step] = self._store.save(vars(solved))
-            if not batches:
+            if not batches and self._state["activations"]:
                 self._state["activations"] = None
+                self._commit()  # twice, so that neither generation keeps their room from the output
             self._commit()
         self.done.add(step)
         if step is not None and batches and self._copy_is_due(batches):

@@ -12,28 +12,27 @@ import filelock
 
 from .._errors import QuantError, log, writing
 from ..models._checkpoint import Checkpoint
-from . import _report
 from ._journal import holds_state
 from ._machine import shown
 
 _MARKER = "quant-work.lock"
 
 
-def check_destination(out: Path, source: Path) -> _report.Report | None:
-    """The report of a finished run that is already there. Raises if anything else is in the way."""
+def check_free(out: Path, source: Path, record: str) -> bool:
+    """Whether a finished result is there already, as its `record` file shows. Raises if anything else is."""
     if out == source.resolve():
         raise QuantError(f"the output {out} is the source model; choose another folder")
     if not out.exists():
-        return None
-    if (out / _report.FILE).is_file():
-        return _report.read_report(out)
+        return False
+    if (out / record).is_file():
+        return True
     if not out.is_dir() or any(out.iterdir()):
-        raise QuantError(f"{out} already exists and was not made by this tool; choose another folder")
+        raise QuantError(f"{out} already exists and was not made by this tool with this command; choose another folder")
     if out.is_mount() or out == Path.cwd():
         raise QuantError(
             f"{out} is a mount point or the current folder, and cannot be replaced; name a folder inside it"
         )
-    return None
+    return False
 
 
 def work_path(out: Path) -> Path:
@@ -77,7 +76,8 @@ def work_folder(out: Path) -> Iterator[Path]:
         raise QuantError(f"cannot write to {out.parent}: {error.strerror}") from error
     keep = True
     try:
-        shutil.rmtree(path / "model", ignore_errors=True)
+        for unfinished in ("model", "blocks"):
+            shutil.rmtree(path / unfinished, ignore_errors=True)
         yield path
         keep = False
     finally:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import QuantError, about
-from ..methods._base import Method, for_one_module
+from ..methods._base import Layer, Method, Outline, for_one_module
 from ..models._source import Linear, Source
 
-DEFAULT_HEAD_BITS = 6
 PLAIN_BITS = 16
 
 
@@ -33,6 +32,7 @@ class Plan:
     kept: dict[str, str]
     """Why each other module stays as it is."""
     blocks: range
+    outline: Outline
 
     @functools.cached_property
     def _by_block(self) -> dict[int | None, list[Linear]]:
@@ -53,15 +53,20 @@ class Plan:
     def needs_drift(self) -> bool:
         return any(method.needs_drift for method in self.methods.values())
 
+    @property
+    def needs_calibration(self) -> bool:
+        return any(method.needs_calibration for method in self.methods.values())
+
     def stored_bytes(self, linear: Linear) -> int:
         return self.methods[linear].stored_bytes(linear.in_features, linear.out_features, linear.has_bias)
 
 
-def _value(text: str) -> float | str:
+def _value(text: str) -> float | bool | str:
     try:
         return float(text)
     except ValueError:
-        return text.strip().lower()
+        word = text.strip().lower()
+        return {"true": True, "false": False}.get(word, word)
 
 
 def parse_override(text: str, method: Method) -> Override:
@@ -87,7 +92,7 @@ def make_plan(source: Source, method: Method, head_bits: float | None, overrides
     settings: dict[Linear, dict[str, Any] | None] = {linear: {} for linear in linears}
     head = next((linear for linear in linears if linear.block is None), None)
     if head_bits is None and not source.head_tied_to:
-        head_bits = DEFAULT_HEAD_BITS
+        head_bits = method.default_head_bits
     if head and head_bits not in (None, PLAIN_BITS):
         with about("head bits"):
             settings[head] = {"bits": for_one_module(method, bits=head_bits).bits}
@@ -124,7 +129,17 @@ def make_plan(source: Source, method: Method, head_bits: float | None, overrides
     for linear, own in chosen.items():
         with about(linear.name):
             methods[linear] = for_one_module(method, **{"bits": rates.get(linear)} | own)
-    return Plan(methods, kept, range(len(source.blocks)))
+    outline = functools.partial(_outline, source, [linear for linear in linears if linear not in methods], kept)
+    settled = method.settled(outline(methods))
+    methods = {linear: settled[linear.stored_name] for linear in methods}
+    return Plan(methods, kept, range(len(source.blocks)), outline(methods))
+
+
+def _outline(source: Source, skipped: list[Linear], kept: dict[str, str], methods: dict[Linear, Method]) -> Outline:
+    layers = {x.stored_name: Layer(method, x.in_features, x.out_features) for x, method in methods.items()}
+    plain = dict.fromkeys([*(linear.stored_name for linear in skipped), *source.stored_linears(kept)])
+    head = next((linear.stored_name for linear in (*methods, *skipped) if linear.block is None), None)
+    return Outline(layers, list(plain), head, source.config.hidden_size)
 
 
 def _spread(methods: dict[Linear, Method], mean: float) -> dict[Linear, float]:

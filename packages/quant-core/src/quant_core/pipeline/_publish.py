@@ -37,7 +37,7 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         request=job.request,
         seconds=round(seconds, 1),
     )
-    configs = _configs(job, job.options.method.config(layers, _facts(job.plan, rows)))
+    configs = _configs(job, *job.options.method.config(job.plan.outline, layers, _facts(job.plan, rows)))
     stored, carried = job.checkpoint.tensors, job.source.carried_keys(list(job.plan.methods))
     entries = {name: Entry.stored(stored, key) for name, key in carried.items()}
     with staged(work, job.out, job.checkpoint) as folder:
@@ -63,6 +63,10 @@ def _fallback_notes(reports: list[ModuleReport]) -> list[str]:
     return notes
 
 
+def quantizer_tag() -> str:
+    return f"quant-core:{metadata.version('quant-core')}"
+
+
 def _facts(plan: Plan, rows: list[torch.Tensor]) -> dict[str, Any]:
     body = {linear: own for linear, own in plan.methods.items() if linear.block is not None} or plan.methods
     mean = sum(linear.weights * own.bits for linear, own in body.items()) / sum(linear.weights for linear in body)
@@ -70,14 +74,14 @@ def _facts(plan: Plan, rows: list[torch.Tensor]) -> dict[str, Any]:
     return {
         "bits": round(mean, 4),
         **({"head_bits": head[0] if head[0] % 1 else int(head[0])} if head else {}),
-        "calibration": {"rows": len(rows), "cols": max(map(len, rows))},
-        "meta": {"quantizer": [f"quant-core:{metadata.version('quant-core')}"]},
+        "calibration": {"rows": len(rows), "cols": max(map(len, rows), default=0)},
+        "meta": {"quantizer": [quantizer_tag()]},
     }
 
 
-def _configs(job: Job, quantization: dict[str, Any]) -> dict[str, Any]:
+def _configs(job: Job, quantization: dict[str, Any], side_file: str) -> dict[str, Any]:
     config = copy.deepcopy(job.checkpoint.raw_config) | {"quantization_config": quantization}
     if job.plan.of_block(None):
         for section in (config, config.get("text_config") or {}):
             section["tie_word_embeddings"] = False
-    return {"config.json": config, "quantization_config.json": quantization}
+    return {"config.json": config, side_file: quantization}

@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +24,9 @@ from ..models._whole import load_whole, sample_rows
 from . import _report
 from ._budget import Budget
 from ._job import Job, Options
-from ._journal import Journal, holds_state, journal_in
-from ._machine import release
-from ._output import check_destination, check_room, clear_leftovers, work_folder, work_path
+from ._journal import Journal, holds_state, journal_in, library
+from ._machine import release, shown
+from ._output import check_free, check_room, clear_leftovers, work_folder, work_path
 from ._parcel import Parcel
 from ._publish import publish
 from ._ranks import joined
@@ -93,8 +96,9 @@ def run(
 def finished_report(job: Job) -> Report | None:
     """If the output is there already. Raises if something else is."""
     out, source = job.out, job.checkpoint
-    if not (finished := check_destination(out, source.folder)):
+    if not check_free(out, source.folder, _report.FILE):
         return None
+    finished = _report.read_report(out)
     # A setting that the report does not know was added after it was written.
     if changed := [name for name, value in job.request.items() if finished.request.get(name, value) != value]:
         raise QuantError(
@@ -111,7 +115,7 @@ def _work(job: Job, progress: bool, began: float) -> Report | None:
     """The report, on rank 0."""
     ranks = job.ranks
     resuming = ranks.from_rank(0, Parcel(ranks.leads and holds_state(work_path(job.out)))).info
-    budget = job.budget(samples=not (job.given or resuming))
+    budget = job.budget(samples=job.given is None and not resuming)
     with contextlib.ExitStack() as exits:
         work: Path | None = None
         if ranks.leads:
@@ -119,6 +123,10 @@ def _work(job: Job, progress: bool, began: float) -> Report | None:
             work = exits.enter_context(work_folder(job.out))
             for note in job.notes():
                 log.warning(note)
+        elif (free := shutil.disk_usage(tempfile.gettempdir()).free) < budget.spilled:
+            raise QuantError(
+                f"TMPDIR ({tempfile.gettempdir()}) has {shown(free)} free; activations need {shown(budget.spilled)}"
+            )
         solver = Solver(job.source, job.plan, job.options.seed, ranks, budget)
         _require_one_request(job)
         journal = exits.enter_context(journal_in(work, job.identity, ranks, budget.disk))
@@ -129,16 +137,24 @@ def _work(job: Job, progress: bool, began: float) -> Report | None:
         except BaseException:
             if journal.is_worth_keeping:
                 done, steps = len(journal.done), len(job.plan.steps)
-                log.warning("%d of %d blocks are kept in %s. The same command goes on from there.", done, steps, work)
+                log.warning(
+                    "%d of %d blocks are kept in %s. The same command resumes; for another, remove it.",
+                    done,
+                    steps,
+                    work,
+                )
             raise
 
 
 def _require_one_request(job: Job) -> None:
-    own = {**job.request, "device": job.ranks.device.type}
+    own = {**job.request, "device": job.ranks.device.type, "quant-checkpoint": bool(library())}
+    own |= {package: metadata.version(package) for package in ("torch", "transformers", "quant-core")}
     requests = [parcel.info for parcel in job.ranks.gather(Parcel(own))]
     for rank, request in enumerate(requests):
         if changed := [name for name in request | requests[0] if request.get(name) != requests[0].get(name)]:
-            raise QuantError(f"rank {rank} has other {', '.join(changed)} than rank 0; give all ranks one command")
+            raise QuantError(
+                f"rank {rank} has other {', '.join(changed)} than rank 0; give all ranks one command and one installation"
+            )
 
 
 def _solve(
@@ -147,16 +163,18 @@ def _solve(
     """Returns the calibration rows."""
     if journal.is_worth_keeping:
         log.info("Resuming: %d of %d blocks are done.", len(journal.done), len(job.plan.steps))
-    rows = job.given or (journal.rows() if journal.has_rows else _sample(job, journal, progress))
+    rows = job.given
+    if rows is None:
+        rows = journal.rows() if journal.has_rows else _sample(job, journal, progress)
     total = sum(linear.weights for linear in job.plan.methods)
     done = sum(linear.weights for linear in job.plan.methods if linear.block in journal.done)
-    shelf = Shelf(budget.shelf, work or next(folder for folder in job.out.parents if os.access(folder, os.W_OK)))
+    shelf = Shelf(budget.shelf, work)
     with _bar("Quantizing", total, "weights", progress, done) as bar, contextlib.closing(shelf):
         solver.solve(job.own_rows(rows), journal, shelf, bar.update)
     return rows
 
 
-def _bar(title: str, total: int, unit: str, shown: bool, done: int = 0) -> "tqdm[Any]":
+def _bar(title: str, total: int, unit: str, visible: bool, done: int = 0) -> "tqdm[Any]":
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         desc=title,
@@ -167,7 +185,7 @@ def _bar(title: str, total: int, unit: str, shown: bool, done: int = 0) -> "tqdm
         smoothing=0,
         mininterval=interval,
         maxinterval=60,
-        disable=not shown,
+        disable=not visible,
     )
 
 

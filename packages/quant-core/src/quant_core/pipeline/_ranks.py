@@ -17,6 +17,10 @@ from ._parcel import Parcel
 _PATIENCE = datetime.timedelta(hours=6)
 
 
+class _OtherRank(QuantError):
+    """The cause lies elsewhere, so there is nobody to tell."""
+
+
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
@@ -38,12 +42,25 @@ class Ranks:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise QuantError(
+            raise _OtherRank(
                 f"rank {self.rank} has lost another rank, whose output should say why ({first_line(error)})"
             ) from error
 
+    def check_in(self, failure: str | None = None) -> None:
+        """Opens every exchange. So a rank that has failed can meet the others at their next one, and tell them."""
+        if self.count == 1:
+            return
+        failed = torch.tensor([self.rank if failure else self.count], device=self._wire)
+        with self._talking():
+            dist.all_reduce(failed, dist.ReduceOp.MIN)
+        if (rank := int(failed)) < self.count:
+            message = self._broadcast(rank, Parcel(failure)).info
+            if not failure:
+                raise _OtherRank(f"rank {rank} has stopped: {message}")
+
     def add_up(self, tensors: Iterable[torch.Tensor]) -> None:
         """In place. One at a time, so that the order of the additions does not depend on which go together."""
+        self.check_in()
         for tensor in tensors if self.count > 1 else ():
             total = tensor.to(self._wire)
             with self._talking():
@@ -52,9 +69,18 @@ class Ranks:
 
     def from_rank(self, rank: int, parcel: Parcel | None) -> Parcel:
         """That rank's parcel. The others' are ignored."""
+        self.check_in()
+        return self._broadcast(rank, parcel or Parcel())
+
+    def gather(self, parcel: Parcel) -> list[Parcel]:
+        """Everyone's, by rank."""
+        self.check_in()
+        return [self._broadcast(rank, parcel) for rank in range(self.count)]
+
+    def _broadcast(self, rank: int, parcel: Parcel) -> Parcel:
         if self.count == 1:
-            return parcel or Parcel()
-        content = bytearray((parcel or Parcel()).to_bytes() if rank == self.rank else 0)
+            return parcel
+        content = bytearray(parcel.to_bytes() if rank == self.rank else 0)
         size = torch.tensor([len(content)], device=self._wire)
         with self._talking():
             dist.broadcast(size, rank)
@@ -64,10 +90,6 @@ class Ranks:
             dist.broadcast(on_wire, rank)
         on_host.copy_(on_wire)
         return Parcel.from_bytes(bytes(content))
-
-    def gather(self, parcel: Parcel) -> list[Parcel]:
-        """Everyone's, by rank."""
-        return [self.from_rank(rank, parcel) for rank in range(self.count)]
 
     def share(self, count: int) -> slice:
         """This rank's part of so many rows."""
@@ -101,4 +123,12 @@ def joined(device: torch.device | str | None, distributed: bool) -> Iterator[Ran
             except (ValueError, RuntimeError) as error:
                 raise QuantError(f"the ranks cannot meet: {first_line(error)}. Start them with torchrun") from error
             exits.callback(dist.destroy_process_group)
-        yield Ranks(device, dist.get_rank(), dist.get_world_size())
+        ranks = Ranks(device, dist.get_rank(), dist.get_world_size())
+        try:
+            yield ranks
+        except (QuantError, OSError) as error:
+            if not isinstance(error, _OtherRank):
+                with contextlib.suppress(_OtherRank):
+                    ranks.check_in(str(error) or type(error).__name__)
+            raise
+        ranks.check_in()

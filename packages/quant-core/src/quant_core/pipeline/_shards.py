@@ -45,12 +45,12 @@ class Shards:
                 filled = 0
             groups[-1].append(name)
             filled += entry.nbytes
-        self._entries = entries
-        self._awaited: dict[str, tuple[Path, int]] = {}
+        self._entries, self._written = entries, dict.fromkeys(entries, 0)
+        self._places: dict[str, tuple[Path, int]] = {}
         for number, names in enumerate(groups, 1):
             file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
             self._begin(folder / file, names)
-        weight_map = {name: path.name for name, (path, _) in sorted(self._awaited.items())}
+        weight_map = {name: path.name for name, (path, _) in sorted(self._places.items())}
         total = sum(entry.nbytes for entry in entries.values())
         self._index = {} if len(groups) == 1 else {INDEX: {"metadata": {"total_size": total}, "weight_map": weight_map}}
 
@@ -71,20 +71,21 @@ class Shards:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
-        self._awaited |= {name: (path, 8 + len(text) + header[name]["data_offsets"][0]) for name in names}
+        self._places |= {name: (path, 8 + len(text) + header[name]["data_offsets"][0]) for name in names}
 
     def write_bytes(self, name: str, chunks: Iterable[Any]) -> None:
-        path, start = self._awaited.pop(name)
+        """The next part of a tensor, or all of it."""
+        path, start = self._places[name]
         with path.open("r+b") as file:
-            file.seek(start)
-            if sum(map(file.write, chunks)) != self._entries[name].nbytes:
-                raise RuntimeError(f"{name} does not have the size that was planned")
+            file.seek(start + self._written[name])
+            self._written[name] += sum(map(file.write, chunks))
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         self.write_bytes(name, [tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()])
 
     def finish(self) -> dict[str, Any]:
         """The index by its file name, if one is needed."""
-        if self._awaited:
-            raise RuntimeError(f"{next(iter(self._awaited))} was planned and never written")
+        for name, entry in self._entries.items():
+            if self._written[name] != entry.nbytes:
+                raise RuntimeError(f"{name} was planned with {entry.nbytes} bytes, and got {self._written[name]}")
         return self._index

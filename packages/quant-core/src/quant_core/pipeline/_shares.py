@@ -10,6 +10,8 @@ from ..models._source import Linear
 COLUMN_STEP = 128
 """Every format's tiles, words and rotations divide this."""
 LEAST_HEAD_RANGE = 1 << 21
+BATCH_FLOATS = {"cpu": 1 << 22, "cuda": 1 << 27}
+"""Of weights and Hessians, in the experts that are solved together."""
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,22 @@ def deal(shares: Sequence[Share], ranks: int) -> dict[Share, int]:
         owners[share] = loads.index(min(loads))
         loads[owners[share]] += share.weights
     return owners
+
+
+def batch_size(group: Sequence[Linear], device_type: str) -> int:
+    """How many groups of linears like this one make a batch. It must not follow the memory: rounding follows it."""
+    inputs = group[0].in_features
+    return max(BATCH_FLOATS.get(device_type, 0) // (inputs * (inputs + sum(x.out_features for x in group))), 1)
+
+
+def tasks(groups: Sequence[Sequence[Linear]], ranks: int, limit: int, batch: int) -> list[tuple[int, list[Share]]]:
+    """For groups of linears that share an input: each call of the method, with its rank."""
+    if len(groups) >= max(ranks, 2):
+        batches = [groups[start : start + batch] for start in range(0, len(groups), batch)]
+        whole = [[Share(linear, 0, linear.out_features) for group in own for linear in group] for own in batches]
+        return [(number % ranks, shares) for number, shares in enumerate(whole)]
+    shares = cut([linear for group in groups for linear in group], ranks, limit)
+    owners = deal(shares, ranks)
+    if any(share.linear.block is None for share in shares):
+        return [(owners[share], [share]) for share in shares]
+    return [(rank, own) for rank in range(ranks) if (own := [share for share in shares if owners[share] == rank])]

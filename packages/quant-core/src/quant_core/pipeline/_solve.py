@@ -1,7 +1,6 @@
 """The solve pass: block by block. Blocks that an earlier attempt solved are only run."""
 
 import functools
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -13,7 +12,7 @@ from ..models._probe import Stage, Structure, probe
 from ..models._source import Linear, Source
 from ..models._streams import Batch, require_only_called, run_block, run_head, start_batches
 from ..models._whole import context_length
-from ._budget import BATCH_TOKENS, Budget, sums_bytes
+from ._budget import BATCH_TOKENS, Budget
 from ._journal import Journal, Step
 from ._machine import release
 from ._measure import TwoStreams
@@ -75,7 +74,7 @@ class Solver:
         with self._source.loaded_block(index):
             self._probe.hidden = run(self._probe)
             streams, block = TwoStreams(Structure([]), run, batches, originals), SolvedBlock.from_parcel(solved)
-            for module, linear in self._planned(index).items():
+            for module, linear in self._planned(index).items() if batches else ():
                 streams.set_solved(module, self._stages.matrix(linear, block))
             streams.advance()
 
@@ -104,26 +103,18 @@ class Solver:
     def _solve(
         self, step: Step, structure: Structure, streams: TwoStreams, advance: Callable[[int], object]
     ) -> SolvedBlock:
-        planned, solved = self._planned(step), SolvedBlock()
+        planned, solved, calibrated = self._planned(step), SolvedBlock(), self._plan.needs_calibration
         for number, stage in enumerate(structure.stages):
-            groups = [own for group in stage.groups if (own := {m: planned[m] for m in group if m in planned})]
-            shares = self._stages.cut([linear for group in groups for linear in group.values()])
-            for linears in self._rounds(groups):
+            groups = [own for group in stage.groups if (own := [planned[m] for m in group if m in planned])]
+            for tasks in self._stages.rounds(groups, self._sums_room):
+                wanted = {share.linear for _, shares in tasks for share in shares}
+                modules = {planned[m]: m for m in stage.linears if planned.get(m) in wanted}
                 release(self._source.device, self._budget.limit)
-                sums = streams.measure(number, {module: linear.name for module, linear in linears.items()})
-                for each in dict.fromkeys(sums.values()):
-                    self._ranks.add_up(each.tensors())
+                sums = streams.measure(number, {m: linear.name for linear, m in modules.items()}) if calibrated else {}
+                self._ranks.add_up(tensor for each in dict.fromkeys(sums.values()) for tensor in each.tensors())
                 release(self._source.device, self._budget.limit)
-                self._stages.solve(linears, shares, sums, solved, advance)
-                for module, linear in linears.items() if step is not None else ():
+                self._stages.solve(tasks, modules, sums, solved, advance)
+                del sums
+                for linear, module in modules.items() if calibrated and step is not None else ():
                     streams.set_solved(module, self._stages.matrix(linear, solved))
         return solved
-
-    def _rounds(self, groups: list[dict[nn.Module, Linear]]) -> list[dict[nn.Module, Linear]]:
-        """A stage's experts do not depend on each other, so they are measured as many at a time as fit."""
-        largest = max((sum(map(sums_bytes, group.values())) for group in groups), default=1)
-        count = 1 + self._sums_room // largest
-        return [
-            dict(itertools.chain.from_iterable(group.items() for group in groups[start : start + count]))
-            for start in range(0, len(groups), count)
-        ]

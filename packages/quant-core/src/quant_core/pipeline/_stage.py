@@ -4,20 +4,20 @@ import dataclasses
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from .._errors import about
-from ..calibration._statistics import Accumulator
+from ..calibration._statistics import UNMEASURED, Accumulator
 from ..methods._base import Problem, Solution
 from ..methods._objective import require_finite
 from ..models._linears import bias_of, matrix_of
 from ..models._source import Linear
 from . import _shares
+from ._budget import sums_bytes
 from ._parcel import Parcel
 from ._plan import Plan
 from ._ranks import Ranks
@@ -25,11 +25,16 @@ from ._report import ModuleReport
 from ._shares import Share
 
 _SAMPLE_COLUMNS = 1024
+Task = tuple[int, list[Share]]
 
 
 def module_seed(seed: int, name: str) -> int:
     """Independent of which other modules are quantized, and in which order."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:7])
+
+
+def _key(share: Share) -> str:
+    return f"{share.linear.name}:{share.start}"
 
 
 def _flat(layers: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -63,8 +68,16 @@ class StageSolver:
         self._plan, self._seed, self._ranks = plan, seed, ranks
         self._limit = _shares.range_limit(plan.methods)
 
-    def cut(self, linears: Sequence[Linear]) -> list[Share]:
-        return _shares.cut(linears, self._ranks.count, self._limit)
+    def rounds(self, groups: Sequence[Sequence[Linear]], room: int) -> Iterator[list[Task]]:
+        """A stage's experts do not depend on each other, so they are measured as many batches at a time as fit."""
+        if not groups:
+            return
+        count, batch = self._ranks.count, 1
+        if self._plan.methods[groups[0][0]].solves_together:
+            batch = min(_shares.batch_size(groups[0], self._ranks.device.type), -(-len(groups) // count))
+        tasks = _shares.tasks(groups, count, self._limit, batch)
+        size = 1 + room // (batch * sum(map(sums_bytes, groups[0]))) if len(groups) >= max(count, 2) else len(tasks)
+        yield from (tasks[start : start + size] for start in range(0, len(tasks), size))
 
     def matrix(self, linear: Linear, solved: SolvedBlock) -> torch.Tensor:
         """Always from the stored tensors, so that a resumed run goes on with the very same values."""
@@ -73,45 +86,46 @@ class StageSolver:
 
     def solve(
         self,
-        linears: Mapping[nn.Module, Linear],
-        shares: Sequence[Share],
-        sums: dict[nn.Module, Accumulator],
+        tasks: Sequence[Task],
+        modules: Mapping[Linear, nn.Module],
+        sums: Mapping[nn.Module, Accumulator],
         solved: SolvedBlock,
         advance: Callable[[int], object],
     ) -> None:
-        """Adds `linears` to `solved`, and empties `sums`. `shares` may be those of the whole stage."""
-        modules = {linear: module for module, linear in linears.items()}
-        shares = [share for share in shares if share.linear in modules]
-        owners = _shares.deal(shares, self._ranks.count)
+        """Adds the tasks' linears to `solved`, in the order of `modules`."""
         facts: dict[str, Any] = {}
         tensors = {}
-        for number, share in enumerate(shares):
-            if owners[share] == self._ranks.rank:
-                began, module = time.perf_counter(), modules[share.linear]
-                with about(share.linear.name):
-                    solution = self._plan.methods[share.linear].solve(self._problem(share, module, sums[module]))
-                tensors[str(number)] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
-                facts[str(number)] = vars(solution) | {"tensors": None}, time.perf_counter() - began
-                advance(share.weights)
+        for shares in (shares for rank, shares in tasks if rank == self._ranks.rank):
+            for method in dict.fromkeys(self._plan.methods[share.linear] for share in shares):
+                own = [share for share in shares if self._plan.methods[share.linear] == method]
+                began, problems = time.perf_counter(), (self._problem(s, modules[s.linear], sums) for s in own)
+                for share, solution in zip(own, method.solve(problems), strict=True):
+                    tensors[_key(share)] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
+                    facts[_key(share)] = [vars(solution) | {"tensors": None}]
+                    advance(share.weights)
+                pace = (time.perf_counter() - began) / sum(share.weights for share in own)
+                for share in own:
+                    facts[_key(share)].append(pace * share.weights)
         for parcel in self._ranks.gather(Parcel(facts, _flat(tensors))):
             facts |= parcel.info
             tensors |= _by_layer(parcel.tensors)
-        advance(sum(share.weights for share in shares if owners[share] != self._ranks.rank))
-        parts: dict[Linear, list[tuple[Solution, float]]] = defaultdict(list)
-        for number, share in enumerate(shares):
-            fields, seconds = facts[str(number)]
-            parts[share.linear].append((Solution(**fields | {"tensors": tensors[str(number)]}), seconds))
-        for linear, own in parts.items():
-            self._join(linear, [part for part, _ in own], sums[modules[linear]].tokens, sum(s for _, s in own), solved)
-        sums.clear()
+        advance(sum(share.weights for rank, shares in tasks if rank != self._ranks.rank for share in shares))
+        keys = defaultdict(list)
+        for share in sorted((share for _, shares in tasks for share in shares), key=lambda share: share.start):
+            keys[share.linear].append(_key(share))
+        for linear, module in modules.items():
+            parts = [Solution(**facts[key][0] | {"tensors": tensors[key]}) for key in keys[linear]]
+            tokens = sums[module].tokens if sums else 0
+            self._join(linear, parts, tokens, sum(facts[key][1] for key in keys[linear]), solved)
 
-    def _problem(self, share: Share, module: nn.Module, sums: Accumulator) -> Problem:
+    def _problem(self, share: Share, module: nn.Module, sums: Mapping[nn.Module, Accumulator]) -> Problem:
         linear, columns, bias = share.linear, slice(share.start, share.end), bias_of(module)
         step = -(-linear.out_features // _SAMPLE_COLUMNS)
         problem = Problem(
+            linear.name,
             matrix_of(module)[:, columns].float(),
             None if bias is None else bias[columns],
-            sums.statistics(linear.name, columns),
+            sums[module].statistics(linear.name, columns) if sums else UNMEASURED,
             module_seed(self._seed, linear.name),
             None if share.is_whole else matrix_of(module)[:, ::step].float(),
         )

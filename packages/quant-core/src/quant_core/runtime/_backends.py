@@ -1,11 +1,11 @@
 """Which code runs a layer."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from .. import _kernels
 from .._errors import QuantError, log
 
 BACKENDS = ("auto", "torch", "exl3")
@@ -20,21 +20,23 @@ class Choice:
 
 def require_known(backend: str) -> None:
     if backend not in BACKENDS:
-        raise QuantError(f"backend is {backend!r}; an EXL3 layer runs on {', '.join(BACKENDS)}")
+        raise QuantError(f"backend is {backend!r}; use one of {', '.join(BACKENDS)}")
 
 
-def choose(requested: str, device: torch.device) -> Choice:
+def choose(requested: str, device: torch.device, native: str, problem_of_native: Callable[[], str | None]) -> Choice:
+    """Between torch and the `native` backend of a layer's format."""
     require_known(requested)
     if requested == "torch":
         return Choice("torch", "asked for")
-    problem = _kernels.find("exl3").unavailable_reason(device)
-    if problem is None:
-        return Choice("exl3", "asked for" if requested == "exl3" else f"native kernels for {device.type}")
-    if requested == "exl3":
-        raise QuantError(f"the exl3 backend cannot run on {device}: {problem}")
+    if requested not in ("auto", native):
+        raise QuantError(f"the {requested} backend does not run this format; use auto, {native} or torch")
+    if (problem := problem_of_native()) is None:
+        return Choice(native, "asked for" if requested == native else f"native kernels for {device.type}")
+    if requested == native:
+        raise QuantError(f"the {native} backend cannot run on {device}: {problem}")
     return Choice("torch", problem, is_fallback=True)
 
 
 @functools.cache
-def announce_fallback(reason: str) -> None:
-    log.warning("EXL3 layers run on the slow torch reference: %s", reason)
+def announce_fallback(layers: str, reason: str) -> None:
+    log.warning("%s layers run on the slow torch reference: %s", layers, reason)

@@ -6,14 +6,14 @@ import torch
 
 from ..models._checkpoint import Checkpoint
 from ..models._linears import is_linear, matrix_of
-from . import _backends
+from ..models._whole import natural_dtype
 from ._load import checked_skeleton
 
 
 def describe(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
     """Every linear layer, and totals. Bits per weight are counted from stored bytes."""
-    model, packed = checked_skeleton(checkpoint)
-    choice = _backends.choose("auto", device)
+    model, installed = checked_skeleton(checkpoint)
+    packed, dtype = installed.layers, natural_dtype(checkpoint.config(), device)
     plain = [header for header in checkpoint.tensors.headers.values() if header.is_floating_point()]
     plain_dtype = max(plain, key=torch.Tensor.numel).dtype
     layers = []
@@ -22,8 +22,8 @@ def describe(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
         if name in packed:
             inputs, outputs = module.in_features, module.out_features
             size = sum(tensor.nbytes for tensor in module.stored().values())
-            entry = {"format": "exl3", "bits": module.bits, "codebook": module.codebook}
-            entry |= {"backend": choice.backend, "reason": choice.reason}
+            choice = module.choose("auto", device, dtype)
+            entry = {"codebook": None, **module.facts(), "backend": choice.backend, "reason": choice.reason}
         elif is_linear(module):
             inputs, outputs = matrix_of(module).shape
             size = sum(parameter.numel() for parameter in module.parameters()) * plain_dtype.itemsize

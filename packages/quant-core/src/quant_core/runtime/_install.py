@@ -2,32 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._errors import QuantError, about
-from ..formats import _exl3, _exl3_config
 from ..models import _internals
 from ..models._experts import SplitExperts
 from ..models._linears import is_linear, linears_in, matrix_of
 from ..models._names import Names
-from ._layer import Exl3Linear
+from ._layer import PACKED_SUFFIXES, format_of
+from ._packed import PackedLinear
 
-_PACKED_ONLY = set(_exl3.SUFFIXES) - {"bias"}
+
+@dataclass(frozen=True)
+class Installed:
+    layers: dict[str, PackedLinear]
+    stored_names: dict[str, str]
+    """What the files call each module that they have tensors for."""
+    names: Names
+
+    def plain_linears(self, model: Any) -> tuple[list[str], str | None]:
+        """The stored names of the linears that are not packed, and of the head, packed or not."""
+        stored = {module: self.stored_names.get(name, name) for name, module in model.named_modules()}
+        return [name for module, name in stored.items() if is_linear(module)], stored.get(model.get_output_embeddings())
 
 
-def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> dict[str, Exl3Linear]:
+def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapping[str, Any] | None) -> Installed:
     """Replaces every module that the files hold packed. The new layers' buffers are still to be loaded."""
-    names = Names(model)
+    names, form = Names(model), None if config is None else format_of(config)
     stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    packed: dict[str, str] = {}  # module -> its name in the files
+    stored_names: dict[str, str] = {}
     for key, header in headers.items():
-        stored_name, _, suffix = key.rpartition(".")
         if module := names.module_of(key):
+            stored_names[module], _, suffix = key.rpartition(".")
             stored[module][suffix] = header
-            if suffix in _PACKED_ONLY:
-                packed[module] = stored_name
+    packed = dict.fromkeys(name for name, own in stored.items() if names.is_packed(name, own, PACKED_SUFFIXES))
+    if packed and form is None:
+        raise QuantError("it holds packed tensors, but config.json has no quantization_config")
 
     replaced = set(packed)
     for experts in {name.rsplit(".", 2)[0] for name in packed} & names.experts.keys():
@@ -35,41 +48,35 @@ def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapp
         model.set_submodule(experts, split)
         replaced.add(experts)
         if absent := next((name for name in linears_in(split, experts) if name not in packed), None):
-            raise QuantError(f"{absent}: the tensor 'trellis' is missing; a layer's experts must all be quantized")
+            raise QuantError(f"{absent}: its packed tensors are missing; a layer's experts must all be quantized")
 
     modules, layers = dict(model.named_modules()), {}
-    for name, stored_name in packed.items():
-        with about(stored_name):
-            layers[name] = _layer_for(modules.get(name), stored[name], stored_name, config)
+    for name in packed if form else ():
+        with about(stored_names[name]):
+            layers[name] = _layer_for(modules.get(name), stored[name], [stored_names[name], name], form)
         model.set_submodule(name, layers[name])
         _internals.skip_initialisation(modules[name.rpartition(".")[0]])
         if f"{name}.weight" in names.tied:
             del names.tied[f"{name}.weight"]
             _internals.untie(model, f"{name}.weight")
     names.require_complete(headers, replaced)
-    return layers
+    return Installed(layers, stored_names, names)
 
 
-def _layer_for(
-    module: Any, headers: dict[str, torch.Tensor], stored_name: str, config: Mapping[str, Any]
-) -> Exl3Linear:
+def _layer_for(module: Any, headers: dict[str, torch.Tensor], names: list[str], form: Any) -> PackedLinear:
     if module is None or not is_linear(module):
         raise QuantError(
             "it is stored packed, but is not a linear layer of this model; quantized embeddings are not supported"
         )
     if module.bias is not None and "bias" not in headers:
         raise QuantError("the tensor 'bias' is missing")
-    weight = _exl3.read(headers, *matrix_of(module).shape)
-    _exl3_config.check_listed(stored_name, weight, config)
-    layer = Exl3Linear(weight)
-    layer.hold({suffix: torch.empty_like(header) for suffix, header in headers.items()})
-    return layer
+    return form.layer(
+        {suffix: torch.empty_like(header) for suffix, header in headers.items()}, names, *matrix_of(module).shape
+    )
 
 
-def finish_layers(layers: Mapping[str, Exl3Linear]) -> None:
-    """Checks the loaded values, and brings legacy tensors into today's form."""
+def start_layers(layers: Mapping[str, PackedLinear], backend: str, dtype: torch.dtype) -> None:
     for name, layer in layers.items():
-        if not layer.get_buffer("trellis").is_meta:
+        if not next(layer.buffers()).is_meta:
             with about(name):
-                layer.hold(_exl3.read(layer.stored(), layer.in_features, layer.out_features).tensors())
-            layer.bind()
+                layer.start(backend, dtype)

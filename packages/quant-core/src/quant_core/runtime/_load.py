@@ -1,5 +1,6 @@
 """The strict loader."""
 
+import json
 import os
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 
 from .._errors import QuantError, about
 from .._kernels import choose_device
+from ..formats._integer_config import IntegerConfig, method_of, normalised
+from ..formats._integer_peers import integer_config
 from ..models._checkpoint import Checkpoint
 from ..models._names import skeleton
 from ..models._whole import load_whole, natural_dtype
 from . import _backends
-from ._install import install_layers
-from ._layer import Exl3Linear, require_supported
-from ._transformers import stored_config
+from ._install import Installed, install_layers, start_layers
+from ._packed import PackedLinear
+from ._transformers import LABEL, stored_config
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -40,31 +43,44 @@ def load_checkpoint(
     _backends.require_known(backend)
     if dtype is None or dtype == "auto":
         dtype = natural_dtype(checkpoint.config(), device)
-    dtype = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-    if not isinstance(dtype, torch.dtype) or dtype not in DTYPES.values():
-        raise QuantError(f"dtype is {dtype}; use one of {', '.join(DTYPES)}")
-    _, expected = checked_skeleton(checkpoint)
-    if expected:
-        _backends.choose(backend, device)  # a forced one fails before the weights are read
+    dtype, config = float_dtype(dtype), checkpoint.config()
+    empty, installed = checked_skeleton(checkpoint)
+    expected, quantization = installed.layers, checkpoint.quantization
+    for name, layer in expected.items() if backend != "auto" else ():
+        with about(name):
+            layer.choose(backend, device, dtype)  # a forced one fails before the weights are read
+    if quantization and (method := method_of(quantization)) != "exl3":
+        stored = _in_any_order(quantization | {"quant_method": method}, empty, installed)
+        config.quantization_config = {"quant_method": LABEL, "stored": stored}
     with about(checkpoint.folder):
-        model = load_whole(checkpoint, device, dtype)
-    layers = [module for module in model.modules() if isinstance(module, Exl3Linear)]
-    if len(layers) != len(expected):
-        raise QuantError("another library has registered 'exl3' with transformers; import quant_core before it")
-    for layer in layers:
-        layer.use_backend(backend)
+        model = load_whole(checkpoint, device, dtype, config)
+        layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
+        if len(layers) != len(expected):
+            raise QuantError("another library has registered 'exl3' with transformers; import quant_core before it")
+        start_layers(layers, backend, dtype)
     return model
 
 
-def checked_skeleton(checkpoint: Checkpoint) -> tuple[Any, dict[str, Exl3Linear]]:
+def _in_any_order(config: dict[str, Any], model: Any, installed: Installed) -> dict[str, Any]:
+    """`save_pretrained` sorts the config's keys. Rules that would change their meaning by that are replaced."""
+    layers: dict[str, Any] = installed.layers
+    names, shuffled = installed.stored_names, IntegerConfig(json.loads(json.dumps(config, sort_keys=True)))
+    if all(shuffled.layout([names[name], name]) == layer.layout for name, layer in layers.items()):
+        return config
+    layouts = {names[name]: layer.layout for name, layer in layers.items()}
+    return normalised(config) | {"dynamic": None} | integer_config(layouts, *installed.plain_linears(model))
+
+
+def float_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    found = DTYPES.get(dtype.strip().lower(), dtype) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or found not in DTYPES.values():
+        raise QuantError(f"dtype is {dtype}; use one of {', '.join(DTYPES)}")
+    return found
+
+
+def checked_skeleton(checkpoint: Checkpoint) -> tuple[Any, Installed]:
     """The model without weights and its quantized layers, with every check that the file headers allow."""
     model, config = skeleton(checkpoint, torch.float32), checkpoint.quantization
     with about(checkpoint.folder):
-        if config is not None:
-            require_supported(config)
-        layers = install_layers(model, checkpoint.tensors.headers, stored_config(checkpoint.folder, config or {}))
-        if layers and config is None:
-            raise QuantError(
-                "it holds EXL3 tensors, but config.json has no quantization_config with quant_method 'exl3'"
-            )
-    return model, layers
+        config = None if config is None else stored_config(checkpoint.folder, config)
+        return model, install_layers(model, checkpoint.tensors.headers, config)

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._errors import QuantError, log
 from ..calibration._statistics import Accumulator
-from ..methods._base import Method, Problem, for_one_module
+from ..methods._base import Layer, Method, Outline, Problem, for_one_module
 from ..methods._exl3 import EXL3
 from ..methods._objective import require_finite
 from ..models._linears import bias_of, is_linear, matrix_of
@@ -83,11 +83,13 @@ def quantize_layer(
         if x.shape[-1:] != weight.shape[:1]:
             raise QuantError(f"an input has shape {list(x.shape)}; its last dimension must be {len(weight)}")
         sums.add(x.to(weight.device))
-    problem = Problem(weight, bias_of(module), sums.statistics(""), seed)
+    problem = Problem("the layer", weight, bias_of(module), sums.statistics(""), seed)
     require_finite(problem)
-    solution = method.solve(problem)
+    layers = {"": Layer(method, *weight.shape)}
+    method = method.settled(Outline(layers))[""]
+    (solution,) = method.solve([problem])
     if solution.fallback:
         log.warning("The layer %s.", solution.fallback)
-    config = method.config({"": solution.tensors}, {})
+    config, _ = method.config(Outline({"": Layer(method, *weight.shape)}), {"": solution.tensors}, {})
     layer = linear(solution.tensors, config, backend, in_features=weight.shape[0], out_features=weight.shape[1])
     return QuantizedConvolution(patches, layer, module.get_parameter("weight").ndim - 2) if patches else layer

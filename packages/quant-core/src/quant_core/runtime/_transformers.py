@@ -1,6 +1,11 @@
-"""Registers EXL3 with transformers, so that `from_pretrained` opens it."""
+"""Lets transformers' `from_pretrained` fill our layers.
+
+EXL3 is registered under its own name. The integer formats' names belong to transformers, so `load`
+hands those over under a private label, which is never saved.
+"""
 
 import contextlib
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +16,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._errors import QuantError
 from ..models._checkpoint import read_json
 from ..models._tensor_files import Tensors
-from ._install import finish_layers, install_layers
+from ._install import install_layers, start_layers
+
+LABEL = "quant_core"
 
 
 class Exl3Config(QuantizationConfigMixin):
@@ -21,19 +28,32 @@ class Exl3Config(QuantizationConfigMixin):
         vars(self).update(settings, quant_method="exl3")
 
 
-class Exl3Quantizer(HfQuantizer):
+class LabelledConfig(QuantizationConfigMixin):
+    """Saves as the config that it was given."""
+
+    def __init__(self, stored: dict[str, Any], **_: Any) -> None:
+        vars(self).update({key: value for key, value in stored.items() if not hasattr(type(self), key)})
+        vars(self).update(quant_method=LABEL, _stored=stored)
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self)["_stored"])
+
+
+class Quantizer(HfQuantizer):
     requires_calibration = True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         files = [Path(file) for file in kwargs.get("checkpoint_files") or []]
         if not files:
-            raise QuantError("an EXL3 model must be loaded from its safetensors files")
+            raise QuantError("a quantized model must be loaded from its safetensors files")
         config = stored_config(files[0].parent, self.quantization_config.to_dict())
-        self._layers = install_layers(model, Tensors(files).headers, config)
+        self._layers = install_layers(model, Tensors(files).headers, config).layers
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        finish_layers(vars(self).pop("_layers"))
+        layers = vars(self).pop("_layers")
+        if not isinstance(self.quantization_config, LabelledConfig):  # `load` starts those, on their device
+            start_layers(layers, "auto", model.dtype)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -46,12 +66,13 @@ class Exl3Quantizer(HfQuantizer):
 
 def stored_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """exllamav3 lists the stored tensors in a side file only. It is advisory, so a broken one is passed over."""
-    if "tensor_storage" not in config:
+    if config.get("quant_method") == "exl3" and "tensor_storage" not in config:
         with contextlib.suppress(OSError, QuantError):
             return read_json(folder / "quantization_config.json") | config
     return config
 
 
-with contextlib.suppress(ValueError):  # another library has registered the name; `load` notices
-    register_quantization_config("exl3")(Exl3Config)
-    register_quantizer("exl3")(Exl3Quantizer)
+for _name, _config in (("exl3", Exl3Config), (LABEL, LabelledConfig)):
+    with contextlib.suppress(ValueError):  # another library has registered the name; `load` notices
+        register_quantization_config(_name)(_config)
+        register_quantizer(_name)(Quantizer)

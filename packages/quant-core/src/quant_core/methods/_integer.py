@@ -1,0 +1,143 @@
+"""What the methods for integer formats share, and the simplest of them: round to nearest."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+
+from .._errors import QuantError, about, some
+from ..formats import _bits, _integer_layouts, _integer_peers
+from ..formats._integer import IntegerWeight, group_count, plain_groups
+from ..formats._integer_layouts import V1, V2, Layout
+from . import _grid
+from ._base import Layer, Method, Outline, Problem, Solution
+from ._objective import Objective
+
+RATES = (2, 3, 4, 8)
+GROUP_SIZES = (128, 64, 32)
+UNDERFLOW = "had scales below the range of float16: less precision"
+
+
+@dataclass(frozen=True)
+class IntegerMethod(Method):
+    default_head_bits: ClassVar[float | None] = None
+
+    bits: float = 4
+    _: dataclasses.KW_ONLY
+    group_size: int = 128
+    sym: bool = True
+    format: Literal["auto", "gptq", "gptq_v2"] = "auto"
+
+    def __post_init__(self) -> None:
+        self._require_between("bits", 2, 8)
+        self._require_among("group_size", (*GROUP_SIZES, -1))
+        self._require_among("sym", (True, False))
+        self._require_among("format", ("auto", V1, V2))
+        if self.format == V1 and not self.sym:
+            raise QuantError(f"readers disagree on asymmetric zero points in the format {V1}; use {V2}")
+
+    def rates(self) -> tuple[float, ...]:
+        return RATES
+
+    @property
+    def layout(self) -> Layout:
+        name = self.format if self.format != "auto" else V1 if self.sym else V2
+        return Layout(name, int(self.bits), self.group_size, self.sym)
+
+    def settled(self, outline: Outline) -> dict[str, Self]:
+        """One format for the file, and for each layer a group size that divides its width, if any does."""
+        methods = {name: layer.method for name, layer in outline.layers.items()}
+        asked = {method.format for method in methods.values()} - {"auto"}
+        if len(asked) > 1:
+            raise QuantError("a model has one format; do not set it in an override")
+        name = asked.pop() if asked else V1 if all(method.sym for method in methods.values()) else V2
+
+        def fitted(layer: Layer) -> Any:
+            wanted = layer.method.group_size
+            size = next((size for size in GROUP_SIZES if size <= wanted and layer.inputs % size == 0), wanted)
+            return layer.method.changed(group_size=size, format=name)
+
+        return {name: fitted(layer) for name, layer in outline.layers.items()}
+
+    def notes(self, outline: Outline) -> list[str]:
+        layers = {name: (layer.method.layout, layer.inputs, layer.outputs) for name, layer in outline.layers.items()}
+        notes = _integer_peers.peer_limits(layers, outline.plain)
+        size = self.group_size
+        if smaller := [name for name, (own, k, _) in layers.items() if k % size and 0 < own.group_size < size]:
+            own, inputs, _ = layers[smaller[0]]
+            notes.append(
+                f"Groups of {size} do not divide {inputs} inputs, so they are {own.group_size} in {some(smaller, 1)}."
+            )
+        return notes
+
+    def config(
+        self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], str]:
+        layouts = {name: layer.method.layout for name, layer in outline.layers.items()}
+        preferred = dataclasses.replace(self.layout, name=next(iter(layouts.values())).name)
+        config = _integer_peers.integer_config(layouts, outline.plain, outline.head, preferred)
+        return config | {"meta": {**facts.get("meta", {}), "algorithm": self.name}}, "quantize_config.json"
+
+    def _solution(
+        self, problem: Problem, objective: Objective, codes: torch.Tensor, grid: _grid.Grid, groups: torch.Tensor | None
+    ) -> Solution:
+        bias = None if problem.bias is None else problem.bias.half()
+        if bias is not None and not bias.isfinite().all():
+            raise QuantError("its bias is beyond the range of float16")
+        bits, zeros = int(self.bits), None if self.sym else grid.zeros.to(torch.uint8)
+        weight = IntegerWeight(
+            _bits.pack(codes, bits), grid.scales.half(), zeros, groups, bias, bits, self.group_size, len(codes)
+        )
+        solution = objective.solution(_integer_layouts.write(weight, self.layout), weight.matrix())
+        lost = grid.underflows or (solution.error > 0.99 and solution.energy > 0)
+        return dataclasses.replace(solution, fallback=UNDERFLOW) if lost else solution
+
+    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        return {
+            suffix: first if suffix == "g_idx" else torch.cat([r[suffix] for r in ranges], -1)
+            for suffix, first in ranges[0].items()
+        }
+
+    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
+        return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
+
+    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int:
+        words, groups = self.layout.words, group_count(inputs, self.group_size)
+        return 4 * (words(inputs) * outputs + groups * words(outputs) + inputs) + 2 * outputs * (groups + has_bias)
+
+
+@dataclass(frozen=True)
+class RTN(IntegerMethod):
+    """Round to nearest, in GPTQ's format. It needs no calibration, and loses the most.
+
+    `bits` is the mean of 2, 3, 4 and 8. `group_size` is 32, 64, 128, or -1 for one scale per output.
+    Without `sym`, groups get zero points. `search` clips each group where that lowers its squared error.
+    """
+
+    name: ClassVar[str] = "rtn"
+    needs_calibration: ClassVar[bool] = False
+
+    search: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_among("search", (True, False))
+
+    def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
+        for problem in problems:
+            weight, bits = problem.weight, int(self.bits)
+            with about(problem.name):
+                grid = _grid.fit(
+                    weight, self.group_size, bits, self.sym, weight.new_ones(len(weight)) if self.search else None
+                )
+                groups = plain_groups(len(weight), self.group_size, weight.device)
+                codes = (weight / grid.scales[groups]).round_().add_(grid.zeros[groups]).clamp_(0, 2**bits - 1)
+                solution = self._solution(
+                    problem, Objective(weight, weight.new_empty(0), 0.0, None), codes.to(torch.uint8), grid, None
+                )
+            yield solution
+
+    def working_bytes(self, inputs: int, outputs: int) -> int:
+        return 4 * 6 * inputs * outputs

@@ -1,0 +1,154 @@
+"""The layer of every integer format."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self
+
+import torch
+
+from .._errors import QuantError
+from ..formats import _integer_layouts
+from ..formats._integer import IntegerWeight
+from ..formats._integer_config import IntegerConfig
+from ..formats._integer_layouts import Layout
+from . import _backends, _torch_int4
+from ._backends import Choice
+from ._packed import Format, PackedLinear, moved
+
+_TORCH_INT4 = "torch's int4 kernel"
+
+
+class Engine(Protocol):
+    """A weight in the layout that some kernel wants."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+    def tensors(self) -> dict[str, torch.Tensor]: ...
+
+    def weight(self) -> IntegerWeight: ...
+
+
+class _Reference:
+    def __init__(self, weight: IntegerWeight) -> None:
+        self._weight, self.forward, self.tensors = weight, weight.forward, weight.tensors
+
+    def weight(self) -> IntegerWeight:
+        return self._weight
+
+
+class IntegerLinear(PackedLinear):
+    """Until it is started, its buffers are the file's. Then they are its engine's, and the state dict is the file's."""
+
+    def __init__(
+        self, tensors: Mapping[str, torch.Tensor], layout: Layout, inputs: int | None, outputs: int | None
+    ) -> None:
+        super().__init__()
+        weight = _integer_layouts.read(tensors, layout, inputs, outputs)
+        self.in_features, self.out_features = weight.in_features, weight.out_features
+        self.layout, self.bits, self.group_size = layout, layout.bits, layout.group_size
+        self._dtypes = {suffix: tensor.dtype for suffix, tensor in tensors.items()}
+        self._outline = weight.to(torch.device("meta"))
+        self._engine: Engine | None = None
+        self.hold(tensors)
+
+    def integer_weight(self) -> IntegerWeight:
+        if self._engine:
+            return self._engine.weight()
+        return _integer_layouts.read(self.stored(), self.layout, self.in_features, self.out_features)
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        if not self._engine:
+            return dict(self.named_buffers(recurse=False))
+        written = _integer_layouts.write(self._engine.weight(), self.layout)
+        return {suffix: written[suffix].to(dtype) for suffix, dtype in self._dtypes.items()}
+
+    def matrix(self) -> torch.Tensor:
+        return self.integer_weight().matrix()
+
+    def facts(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            "format": layout.name,
+            "bits": layout.bits,
+            "group_size": layout.group_size,
+            "sym": layout.sym,
+            "act_order": layout.desc_act,
+        }
+
+    def choose(self, backend: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
+        return _choose(self._outline, backend, device, dtype)
+
+    def start(self, backend: str, dtype: torch.dtype | None) -> None:
+        self._wishes = backend, dtype
+        self._bind(self.integer_weight())
+
+    def _bind(self, weight: IntegerWeight) -> None:
+        (backend, dtype), device = self._wishes, weight.words.device
+        self.choice = (
+            Choice("torch", "it has no values") if weight.words.is_meta else _choose(weight, backend, device, dtype)
+        )
+        self._engine = _torch_int4.TorchInt4(weight) if self.choice.reason == _TORCH_INT4 else _Reference(weight)
+        self.hold({"bias": weight.bias} if weight.bias is not None else {})
+        for name, tensor in self._engine.tensors().items():
+            self.register_buffer(name, tensor, persistent=False)
+        self._bound = tuple(self._buffers.values())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            if not self._engine:  # it was offloaded while the model was loaded
+                self.start("auto", x.dtype)
+            elif not all(map(operator.is_, self._bound, self._buffers.values())):  # accelerate has moved the buffers
+                self._bind(self.integer_weight().to(self.get_buffer("words").device))
+            if self.choice.is_fallback:
+                _backends.announce_fallback("Integer", self.choice.reason)
+        return self._engine.forward(x)  # type: ignore[union-attr]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        if not self._engine:
+            self.hold({suffix: moved(tensor, fn) for suffix, tensor in self.stored().items()})
+            return self
+        here = self.get_buffer("words").device
+        if moved(torch.empty(0, dtype=torch.int32, device=here), fn).device != here:
+            weight = self._engine.weight()
+            tensors: dict[str, Any] = {name: moved(tensor, fn) for name, tensor in weight.tensors().items()}
+            self._bind(dataclasses.replace(weight, **tensors))
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + suffix: tensor for suffix, tensor in self.stored().items()})
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        device, started = next(self.buffers()).device, self._engine is not None
+        self.hold({suffix: tensor.clone() for suffix, tensor in self.stored().items()})
+        self._non_persistent_buffers_set.clear()
+        self._engine = None
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if started:
+            weight = self.integer_weight()
+            self._bind(weight if device.type == "meta" else weight.to(device))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, bits={self.bits}, group_size={self.group_size}"
+
+
+def _choose(weight: IntegerWeight, backend: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
+    _backends.require_known(backend)
+    if backend not in ("auto", "torch"):
+        raise QuantError(f"the {backend} backend does not run integer formats; use auto or torch")
+    if backend == "torch":
+        return Choice("torch", "asked for")
+    problem = _torch_int4.obstacle(weight, device, dtype)
+    return Choice("torch", problem or _TORCH_INT4, is_fallback=bool(problem))
+
+
+class IntegerFormat(Format):
+    suffixes = frozenset(_integer_layouts.SUFFIXES)
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = IntegerConfig(config)
+
+    def layer(
+        self, tensors: Mapping[str, torch.Tensor], names: Sequence[str], inputs: int | None, outputs: int | None
+    ) -> IntegerLinear:
+        return IntegerLinear(tensors, self._config.layout(names), inputs, outputs)
