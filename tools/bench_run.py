@@ -1,7 +1,6 @@
 """Memory and time of whole runs, each in a new process. Linux only. Prints one JSON object a run."""
 
 import argparse
-import itertools
 import json
 import logging
 import multiprocessing
@@ -23,15 +22,16 @@ from quant_core.cli._main import METHODS
 from quant_core.pipeline._budget import Budget
 from quant_core.pipeline._job import Job
 from quant_core.pipeline._journal import Journal
+from quant_core.pipeline._solve import Solver
 
 
 def timed(owner: type, name: str, calls: list[tuple[float, float, Any]]) -> Any:
-    """Records each call's start, end and result."""
+    """Records each call's start and end, and the budget if it returns one."""
     original = getattr(owner, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         began, result = time.perf_counter(), original(*args, **kwargs)
-        calls.append((began, time.perf_counter(), result))
+        calls.append((began, time.perf_counter(), result if isinstance(result, Budget) else None))
         return result
 
     return mock.patch.object(owner, name, call)
@@ -49,8 +49,9 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
     ids = torch.randint(32000, (rows, options.seq_len), generator=torch.Generator().manual_seed(0))
     budgets: list[tuple[float, float, Budget]] = []
     commits: list[tuple[float, float, Any]] = []
+    blocks: list[tuple[float, float, Any]] = []
     began = time.perf_counter()
-    with timed(Job, "budget", budgets), timed(Journal, "commit", commits):
+    with timed(Job, "budget", budgets), timed(Journal, "commit", commits), timed(Solver, "_solve_block", blocks):
         report = quant_core.quantize(
             model,
             out,
@@ -65,14 +66,12 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
             progress=False,
         )
     seconds, budget = time.perf_counter() - began, budgets[0][2]
-    steps = [round(later[1] - earlier[1], 2) for earlier, later in itertools.pairwise(commits)]
     megabytes = {"resident": peak_resident(), "planned": budget.peak, "least": budget.least, "spilled": budget.spilled}
     if options.device != "cpu":
         megabytes |= {"gpu": torch.cuda.max_memory_allocated(), "gpu_reserved": torch.cuda.max_memory_reserved()}
     return {
         "seconds": round(seconds, 1),
-        "second_block_seconds": steps[:1],
-        "last_step_seconds": steps[-1:],
+        "block_seconds": [round(end - start, 2) for start, end, _ in blocks[:3]],
         "solve_seconds": round(sum(module.seconds for module in report.modules), 1),
         "checkpoint_seconds": round(sum(end - start for start, end, _ in commits), 2),
         "commits": sum(getattr(record, "event", None) == "commit" for record in events.buffer),

@@ -142,6 +142,23 @@ def test_both_streams_match_two_whole_models(tmp_path, memo_bytes):
     assert max(error(hidden, output), error(original_hidden, original_output)) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@torch.no_grad()
+def test_what_is_remembered_saves_attention_and_changes_no_bit(tmp_path, monkeypatch, kind):
+    attention, calls, runs = torch.nn.functional.scaled_dot_product_attention, [], []
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *a, **k: calls.append(len(a[0])) or attention(*a, **k),
+    )
+    for memo_bytes in (0, 1 << 30):
+        calls.clear()
+        found, *streams = measured(opened(build(kind), tmp_path), coarse, memo_bytes)
+        runs.append([*streams, *(each.hessian for each in found.values())])
+    assert all(map(torch.equal, *runs))
+    assert calls.count(1) <= 2 * len(IDS)  # the probe's batch has more rows
+
+
 @torch.no_grad()
 def test_an_expert_compares_the_same_tokens_in_both_streams(tmp_path):
     model = build("qwen3_moe")

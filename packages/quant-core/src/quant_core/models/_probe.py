@@ -1,7 +1,7 @@
 """Finds a block's structure by running it on a few tokens, not from names."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,11 +31,25 @@ class Stage:
         return [linear for group in self.groups for linear in group]
 
 
+@dataclass(frozen=True)
+class Ending:
+    """A module, such as attention, that returns its last linear's output as it is."""
+
+    module: nn.Module
+    nones: int | None
+    """How many follow it, if the module returns a tuple."""
+
+    def wrap(self, y: torch.Tensor) -> Any:
+        return y if self.nones is None else (y, *[None] * self.nones)
+
+
 @dataclass
 class Structure:
     stages: list[Stage]
     final_after: dict[nn.Module, int] = field(default_factory=dict)
     """For linears and the modules around them, the stage after which their output no longer changes."""
+    endings: dict[nn.Module, Ending] = field(default_factory=dict)
+    """By that linear."""
 
 
 @dataclass
@@ -43,6 +57,15 @@ class _Call:
     module: nn.Module
     x: torch.Tensor
     y: torch.Tensor
+    returned: torch.Tensor
+    """The object itself, of which `y` is a copy."""
+
+
+def _ending(module: nn.Module, output: Any, last: _Call) -> Ending | None:
+    first, *rest = output if type(output) is tuple and output else [output]
+    if first is not last.returned or any(item is not None for item in rest) or not first.equal(last.y):
+        return None
+    return Ending(module, len(rest) if type(output) is tuple else None)
 
 
 def probe(block: nn.Module, run: Callable[[], torch.Tensor]) -> tuple[Structure, torch.Tensor]:
@@ -54,11 +77,16 @@ def probe(block: nn.Module, run: Callable[[], torch.Tensor]) -> tuple[Structure,
     products = [module for module in modules if is_linear(module) or isinstance(module, SplitExperts)]
     calls: list[_Call] = []
     calls_before_exit: dict[nn.Module, int] = {}
+    endings: dict[nn.Module, Ending] = {}
+    runs: Counter[nn.Module] = Counter()
 
     def watch(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         y = forward(*args, **kwargs)
         if module in products:
-            calls.append(_Call(module, (*args, *kwargs.values())[0], y.clone()))
+            calls.append(_Call(module, (*args, *kwargs.values())[0], y.clone(), y))
+        elif calls and calls[-1].module in module.modules() and (ending := _ending(module, y, calls[-1])):
+            endings[calls[-1].module] = ending
+        runs[module] += 1
         calls_before_exit[module] = len(calls)
         return y
 
@@ -79,7 +107,14 @@ def probe(block: nn.Module, run: Callable[[], torch.Tensor]) -> tuple[Structure,
     stages += [
         Stage([[module]], runs_once=False) for module in products if module not in stage_of and is_linear(module)
     ]
-    return Structure(stages, final_after), output
+    endings = {
+        linear: ending
+        for linear, ending in endings.items()
+        if is_linear(linear)
+        and runs[linear] == runs[ending.module] == 1
+        and final_after[ending.module] == stage_of[linear]
+    }
+    return Structure(stages, final_after, endings), output
 
 
 def _stages(calls: list[_Call]) -> tuple[list[Stage], dict[nn.Module, int]]:

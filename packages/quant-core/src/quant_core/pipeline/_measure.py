@@ -11,8 +11,10 @@ from torch import nn
 
 from ..calibration._statistics import Accumulator
 from ..models._linears import matrix_of, set_matrix
-from ..models._probe import Structure
+from ..models._probe import Ending, Structure
 from ..models._streams import Batch, Stop, intercepted
+
+_INPUT = -1  # in place of a call's number
 
 
 def _copy(value: Any) -> Any:
@@ -47,6 +49,21 @@ class _Memo:
             outputs[key] = _copy(output)
         return output
 
+    def keep_input(self, batch: Batch, linear: nn.Module, x: torch.Tensor, ending: Ending) -> None:
+        """With it, the module that ends in this linear need not run again: attention least of all."""
+        outputs = self._outputs[batch]
+        inner = [(module, 0) for module in ending.module.modules() if (module, 0) in outputs]
+        if x.nbytes <= self._room + _size([outputs[key] for key in inner]):
+            self._room += _size([outputs.pop(key) for key in inner]) - x.nbytes
+            outputs[linear, _INPUT] = x.clone()
+
+    def shortcut(
+        self, batch: Batch, linear: nn.Module, ending: Ending, call: Any, forward: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        x = self._outputs[batch].pop((linear, _INPUT), None)
+        self._room += _size(x)
+        return call(forward if x is None else lambda *_, **__: ending.wrap(linear(x)), *args, **kwargs)
+
     def forget(self, batch: Batch) -> None:
         self._room += _size(list(self._outputs.pop(batch, {}).values()))
 
@@ -72,6 +89,7 @@ class TwoStreams:
         # The original stream follows foreign routing while it is measured, so nothing after that is kept.
         routed = next((number for number, stage in enumerate(self._stages) if stage.experts), len(self._stages))
         self._final_after = {module: stage for module, stage in structure.final_after.items() if stage < routed}
+        self._endings = {linear: end for linear, end in structure.endings.items() if end.module in self._final_after}
         self._weights: dict[nn.Module, tuple[Any, Any]] = {}
 
     def set_solved(self, linear: nn.Module, matrix: torch.Tensor) -> None:
@@ -122,6 +140,8 @@ class TwoStreams:
         def silence(linear: nn.Module, _forward: Any, x: torch.Tensor) -> torch.Tensor:
             if linear in watched:
                 seen[linear].append(x.reshape(-1, x.shape[-1]))
+                if linear in self._endings and x.is_contiguous():
+                    self._memo.keep_input(batch, linear, x, self._endings[linear])
                 if stage.runs_once and not to_end:
                     raise Stop
             return x.new_zeros((*x.shape[:-1], matrix_of(linear).shape[1]))
@@ -150,7 +170,11 @@ class TwoStreams:
     def _remembered(self, batch: Batch, number: int) -> dict[nn.Module, Callable[..., Any]]:
         calls: Counter[nn.Module] = Counter()
         final = [module for module, stage in self._final_after.items() if stage < number]
-        return {module: functools.partial(self._memo.call, batch, module, calls) for module in final}
+        remembered = {module: functools.partial(self._memo.call, batch, module, calls) for module in final}
+        for linear, ending in self._endings.items():
+            if call := remembered.get(ending.module):
+                remembered[ending.module] = functools.partial(self._memo.shortcut, batch, linear, ending, call)
+        return dict(remembered)
 
     def _run_as(self, batch: Batch, replacements: dict[nn.Module, Callable[..., Any]], original: bool) -> torch.Tensor:
         for linear, weights in self._weights.items():

@@ -153,7 +153,7 @@ def _require_one_request(job: Job) -> None:
     for rank, request in enumerate(requests):
         if changed := [name for name in request | requests[0] if request.get(name) != requests[0].get(name)]:
             raise QuantError(
-                f"rank {rank} has other {', '.join(changed)} than rank 0; give all ranks one command and one installation"
+                f"rank {rank} has other {', '.join(changed)} than rank 0; all need one command and installation"
             )
 
 
