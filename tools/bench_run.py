@@ -83,6 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help=f"a folder, a Hub id, or a random one of {', '.join(random_models.SHAPES)}")
     parser.add_argument("--blocks", type=int, nargs="+", default=[2], help="of a random model")
+    parser.add_argument("--config", type=json.loads, default={}, help="changes to a random model's config")
     parser.add_argument("--rows", type=int, nargs="+", default=[32])
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--calibration", help="a file; by default random tokens")
@@ -99,7 +100,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model, name = options.model, {"model": options.model}
             if model in random_models.SHAPES:
-                model = str(random_models.write(Path(folder, "in"), model, blocks, options.device))
+                model = str(random_models.write(Path(folder, "in"), model, blocks, options.device, **options.config))
                 name["blocks"] = blocks
             for number, rows in enumerate(options.rows):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

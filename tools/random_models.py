@@ -17,7 +17,6 @@ def _shape(kind: str, hidden: int, inner: int, heads: int, shared: int, vocabula
 
 _ROUTING = {"num_experts": 128, "num_experts_per_tok": 8}
 SHAPES = {
-    "smollm2": _shape("llama", 576, 1536, 9, 3, 49152, head_dim=64, tie_word_embeddings=True),
     "50mb": _shape("llama", 1536, 4096, 12, 6, 32000),
     "llama-8b": _shape("llama", 4096, 14336, 32, 8, 128256),
     "llama-70b": _shape("llama", 8192, 28672, 64, 8, 128256),
@@ -26,8 +25,8 @@ SHAPES = {
 }
 
 
-def write(folder: Path, shape: str, blocks: int, device: str = "cpu") -> Path:
-    config = AutoConfig.for_model(**SHAPES[shape], num_hidden_layers=blocks, dtype="bfloat16")
+def write(folder: Path, shape: str, blocks: int, device: str = "cpu", **changes: Any) -> Path:
+    config = AutoConfig.for_model(**SHAPES[shape] | changes, num_hidden_layers=blocks, dtype="bfloat16")
     config.save_pretrained(folder)
     with torch.device("meta"):
         headers = AutoModelForCausalLM.from_config(config).state_dict()
