@@ -18,6 +18,10 @@ add quant_exl3_kernels
 cp -r "$root/packages/quant-exl3-kernels/tests" kernel_tests
 pytest -q -p no:cacheprovider kernel_tests/test_decoding.py kernel_tests/test_matmul.py -k "not portable and not compile"
 
+add quant_machete
+cp -r "$root/packages/quant-machete/tests" machete_tests
+pytest -q -p no:cacheprovider machete_tests
+
 echo "== Resuming without the core: the README's example is killed and run again"
 add quant_checkpoint
 cp -r "$root/packages/quant-checkpoint" checkpoint
@@ -30,6 +34,6 @@ quant quantize model out --bits 4 --rows 16 --seq-len 64
 quant generate out "Why is the sky blue?" --max-new-tokens 8 --backend exl3
 
 echo "== The core alone, with no compiler in reach"
-python -m pip uninstall --quiet --yes quant-exl3-kernels quant-checkpoint
+python -m pip uninstall --quiet --yes quant-exl3-kernels quant-machete quant-checkpoint
 PATH="$work/env/bin" quant generate out "Why is the sky blue?" --max-new-tokens 8 2>notice
 grep "quant-exl3-kernels is not installed" notice

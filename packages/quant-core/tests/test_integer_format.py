@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny_models import error, needs_gpu
 
 import quant_core
-from quant_core import QuantError
+from quant_core import QuantError, _kernels
 from quant_core.formats import _bits
 from quant_core.formats._integer import IntegerWeight, group_count, plain_groups
 from quant_core.formats._integer_layouts import AWQ, COMPRESSED, PLANAR, V1, V2, Layout, read, write
@@ -69,6 +69,11 @@ def test_the_borrow_of_a_zero_point_of_0():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 class TestTheLayer:
+    @pytest.fixture(autouse=True, params=["installed", "absent"])
+    def _machete(self, request, monkeypatch):
+        if request.param == "absent":
+            monkeypatch.setattr(_kernels, "find", lambda _: _kernels.Kernels(problem="it is not installed"))
+
     @pytest.mark.parametrize(
         "shape",
         [

@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import quant_core
-from quant_core import QuantError
+from quant_core import QuantError, _kernels
+from quant_core.models._checkpoint import Checkpoint
+from quant_core.runtime._inspect import describe
 
 ROOT = FIXTURES / "integer"
 NAMES = sorted(path.name for path in ROOT.iterdir() if path.is_dir())
@@ -201,3 +203,27 @@ def test_plain_floats_open_without_us(tmp_path, source):
     assert (type(model.lm_head), model.dtype) == (torch.nn.Linear, torch.float16)
     assert error(model.float()(ids).logits, quant_core.load(source, "cpu")(ids).logits) < 3e-3
     assert not list(tmp_path.glob("quanti*"))
+
+
+@pytest.mark.skipif(
+    bool(_kernels.find("machete").unavailable_reason(torch.device("cuda"))), reason="needs quant-machete and a GPU"
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_machete_is_chosen_on_a_gpu_and_inspect_knows_its_memory(name):
+    model = quant_core.load(ROOT / name, "cuda", "float16")
+    assert logit_error(model, name) < 5e-3
+    for entry in describe(Checkpoint(ROOT / name), model.device)["layers"]:
+        if "group_size" in entry:
+            layer = model.get_submodule(entry["name"])
+            assert (layer.backend, entry["backend"]) == ("machete", "machete")
+            assert sum(buffer.nbytes for buffer in layer.buffers()) == entry["memory_bytes"]
+    ids = torch.arange(20, device="cuda")[None]
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="eager")(ids, use_cache=False)
+        torch.compiler.reset()
+        assert error(compiled.logits, model(ids).logits) < 2e-3
+
+
+def test_a_forced_backend_that_cannot_run_raises():
+    with pytest.raises(QuantError, match="machete backend cannot run on cpu"):
+        quant_core.load(ROOT / NAMES[0], "cpu", backend="machete")

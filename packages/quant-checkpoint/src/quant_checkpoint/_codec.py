@@ -87,11 +87,13 @@ def encode(value: Any, name_of: Callable[[Any], str | None]) -> dict[str, torch.
     return {_TREE: _bytes_tensor(json.dumps({"root": root, "tensors": views}).encode()), **buffers}
 
 
-def decode(buffers: Mapping[str, torch.Tensor], named: Callable[[str], Any]) -> Any:
-    tree = json.loads(buffers[_TREE].numpy().tobytes())
-    tensors = _tensors.join(tree["tensors"], buffers)
+class _Decoder:
+    """Not a closure, which would refer to itself and so keep its tensors until a garbage collection."""
 
-    def value(node: Any) -> Any:
+    def __init__(self, tensors: list[torch.Tensor], named: Callable[[str], Any]) -> None:
+        self._tensors, self._named = tensors, named
+
+    def value(self, node: Any) -> Any:
         match node:
             case None | bool() | int() | str():
                 return node
@@ -100,18 +102,18 @@ def decode(buffers: Mapping[str, torch.Tensor], named: Callable[[str], Any]) -> 
             case ["float", text]:
                 return float.fromhex(text)
             case [tag, pairs, versions] if tag in _MAPPINGS:
-                mapping = _MAPPINGS[tag]((value(key), value(item)) for key, item in pairs)
+                mapping = _MAPPINGS[tag]((self.value(key), self.value(item)) for key, item in pairs)
                 if versions is not None:
-                    mapping._metadata = value(versions)
+                    mapping._metadata = self.value(versions)
                 return mapping
             case [tag, items] if tag in _SEQUENCES:
-                return _SEQUENCES[tag]([value(item) for item in items])
+                return _SEQUENCES[tag]([self.value(item) for item in items])
             case ["generator", state]:
-                return _generators.build(*value(state))
+                return _generators.build(*self.value(state))
             case ["tensor", number]:
-                return tensors[number]
+                return self._tensors[number]
             case ["array" | "scalar" as tag, dtype, shape, number] if np.dtype(dtype).kind in _NUMERIC:
-                array = np.frombuffer(bytearray(tensors[number].numpy()), dtype).reshape(shape)
+                array = np.frombuffer(bytearray(self._tensors[number].numpy()), dtype).reshape(shape)
                 return array if tag == "array" else array[()]
             case ["bytes", text]:
                 return base64.b64decode(text)
@@ -120,7 +122,10 @@ def decode(buffers: Mapping[str, torch.Tensor], named: Callable[[str], Any]) -> 
             case ["device", name]:
                 return torch.device(name)
             case ["saved", name]:
-                return named(name)
+                return self._named(name)
         raise ValueError(f"unknown entry {str(node)[:40]}")
 
-    return value(tree["root"])
+
+def decode(buffers: Mapping[str, torch.Tensor], named: Callable[[str], Any]) -> Any:
+    tree = json.loads(buffers[_TREE].numpy().tobytes())
+    return _Decoder(_tensors.join(tree["tensors"], buffers), named).value(tree["root"])

@@ -10,7 +10,8 @@ import torch
 from ._errors import QuantError, first_line
 
 GROUP = "quant_core.kernels"
-INTERFACES = {"exl3": 1}
+INTERFACES = {"exl3": 1, "machete": 1}
+PACKAGES = {"exl3": "quant-exl3-kernels", "machete": "quant-machete"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Kernels:
 def find(name: str) -> Kernels:
     entry = next(iter(metadata.entry_points(group=GROUP, name=name)), None)
     if entry is None:
-        return Kernels(problem=f"quant-exl3-kernels is not installed; in a clone, run: pip install '.[{name}]'")
+        return Kernels(problem=f"{PACKAGES[name]} is not installed; in a clone, run: pip install '.[{name}]'")
     try:
         module = entry.load()
     except (ImportError, OSError, AttributeError, RuntimeError) as error:

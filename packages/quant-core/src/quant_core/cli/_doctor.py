@@ -7,9 +7,8 @@ import torch
 
 from .. import _kernels
 from .._errors import first_line
-from ..formats._exl3 import Exl3Weight
 from ..pipeline._journal import library
-from ..runtime._exl3_layer import Exl3Linear
+from ..runtime._layer import linear
 
 
 def _version(package: str) -> str:
@@ -19,37 +18,49 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _self_test(device: torch.device) -> str:
-    generator = torch.Generator().manual_seed(0)
-    trellis = torch.randint(-(2**15), 2**15, (8, 8, 64), dtype=torch.int16, generator=generator)
-    scales, x = torch.ones(128, dtype=torch.float16), torch.randn(2, 128, generator=generator)
-    weight = Exl3Weight(trellis, scales, scales.clone(), None, "mul1", 128, 128)
-    expected = weight.forward(x)
-    try:
-        found = Exl3Linear(weight, "exl3").to(device)(x.to(device)).cpu()
-    except RuntimeError as error:
-        return f"the native kernels FAIL: {first_line(error)}"
-    if not (found - expected).norm() < 2e-3 * expected.norm():
-        return "the native kernels give WRONG results; use --backend torch"
+def _random_layer(backend: str, device: torch.device, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    if backend == "exl3":
+        trellis = torch.randint(-(2**15), 2**15, (8, 8, 64), dtype=torch.int16, generator=generator)
+        tensors = {"trellis": trellis, "suh": torch.ones(128).half(), "svh": torch.ones(128).half()}
+    else:
+        words = torch.randint(-(2**31), 2**31, (16, 128), dtype=torch.int32, generator=generator)
+        tensors = {
+            "qweight": words,
+            "scales": torch.ones(1, 128).half(),
+            "qzeros": torch.full((1, 16), 0x77777777).int(),
+        }
+    return {suffix: tensor.to(device) for suffix, tensor in tensors.items()}
+
+
+def _self_test(backend: str, device: torch.device) -> str:
+    if reason := _kernels.find(backend).unavailable_reason(device):
+        return f"slow torch fallback, because {reason}"
+    generator, config = torch.Generator().manual_seed(0), {"quant_method": "exl3" if backend == "exl3" else "gptq"}
+    tensors = _random_layer(backend, device, generator)
+    for rows in (2, 40):
+        x = torch.randn(rows, 128, generator=generator).to(device, torch.float16)
+        try:
+            found, expected = (linear(tensors, config, each)(x).float().cpu() for each in (backend, "torch"))
+        except RuntimeError as error:
+            return f"the native kernels FAIL: {first_line(error)}"
+        if not (found - expected).norm() < 2e-3 * expected.norm():
+            return "the native kernels give WRONG results; use --backend torch"
     return "native kernels, checked against the reference"
 
 
 def findings() -> list[tuple[str, str]]:
-    kernels = _kernels.find("exl3")
     rows = [("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")]
     rows += [(package, _version(package)) for package in ("torch", "transformers", "quant-core")]
-    build = f" ({kernels.module.describe()})" if kernels.module else ""
-    rows.append(("quant-exl3-kernels", _version("quant-exl3-kernels") + build))
+    for backend, package in _kernels.PACKAGES.items():
+        module = _kernels.find(backend).module
+        rows.append((package, _version(package) + (f" ({module.describe()})" if module else "")))
     advice = "" if library() else "; runs cannot resume. In a clone, run: pip install '.[checkpoint]'"
     rows.append(("quant-checkpoint", _version("quant-checkpoint") + advice))
-    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
-    devices |= {torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
-    for device, name in devices.items():
-        reason = kernels.unavailable_reason(device)
-        rows.append(
-            (str(device), f"{name}: " + (f"slow torch reference, because {reason}" if reason else _self_test(device)))
-        )
-    if len(devices) == 1:
+    rows.append(("cpu", f"{torch.get_num_threads()} threads: {_self_test('exl3', torch.device('cpu'))}"))
+    for device in (torch.device("cuda", index) for index in range(torch.cuda.device_count())):
+        rows.append((str(device), f"{torch.cuda.get_device_name(device)}, EXL3: {_self_test('exl3', device)}"))
+        rows.append(("", f"integer formats: {_self_test('machete', device)}"))
+    if not torch.cuda.device_count():
         cause = "no GPU, or a driver too old for it" if torch.version.cuda else "this torch is built without CUDA"
         rows.append(("cuda", f"not available: {cause}"))
     return rows

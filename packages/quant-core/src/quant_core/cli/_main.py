@@ -42,7 +42,7 @@ app = typer.Typer(
 
 Model = Annotated[str, Argument(help="A folder or a Hub id.", show_default=False)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto is a GPU if there is one.")]
-Backend = Annotated[str, Option(help="auto, exl3 or torch.")]
+Backend = Annotated[str, Option(help="auto, exl3, machete or torch.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -195,11 +195,19 @@ def inspect_command(model: Model, device: Device = "auto", as_json: Json = False
     if as_json:
         print_json(description)
         return
-    table = [["layer", "size", "format", "bits per weight", "backend"]]
+    table = [["layer", "size", "format", "bits per weight", "in memory", "backend"]]
     for layer in description["layers"]:
         form = "{format} {bits:g} {codebook}" if layer["codebook"] else "{format}"
         form = "{format} {bits}, group {group_size}" if "group_size" in layer else form
-        columns = ["{name}", "{in_features} -> {out_features}", form, "{bits_per_weight:.2f}", "{backend} ({reason})"]
+        held = f"{layer['bits_per_weight'] * layer['memory_bytes'] / layer['bytes']:.2f}"
+        columns = [
+            "{name}",
+            "{in_features} -> {out_features}",
+            form,
+            "{bits_per_weight:.2f}",
+            held,
+            "{backend} ({reason})",
+        ]
         table.append([column.format(**layer) for column in columns])
     print_table(table)
     print(

@@ -24,6 +24,7 @@ from ..runtime._integer_layer import IntegerLinear
 from ..runtime._load import checked_skeleton, float_dtype
 from . import _report
 from ._journal import holds_state
+from ._machine import release
 from ._output import check_free, check_room, clear_leftovers, staged, work_folder, work_path, write_documents
 from ._publish import quantizer_tag
 from ._shards import Entry, Shards
@@ -207,6 +208,7 @@ def export(
         shards = Shards(folder, carried | output.entries)
         for write in output.writers:
             write(shards)
+            release()
         for key in carried:
             shards.write_bytes(key, stored.chunks(key))
         (folder / _report.FILE).unlink(missing_ok=True)  # it describes the source's tensors

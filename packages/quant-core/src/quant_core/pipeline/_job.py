@@ -75,7 +75,7 @@ class Job:
             lengths = Counter(map(len, self.own_rows(self.given)))
         else:
             lengths = Counter({self.amount.length: len(range(self.amount.count)[self.ranks.share(self.amount.count)])})
-        release(self.ranks.device, 0)  # what the tokenizer used
+        release(self.ranks.device)  # what the tokenizer used
         return make_budget(self.source, self.plan, lengths, samples, self._max_memory)
 
     @functools.cached_property

@@ -81,9 +81,9 @@ def _libc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def release(device: torch.device, limit: float) -> None:
+def release(device: torch.device | None = None, limit: float = 0) -> None:
     """Hands freed memory back to the system. Allocators otherwise keep it, in pieces that the next step cannot use."""
     if trim := getattr(_libc(), "malloc_trim", None):
         trim(0)
-    if device.type == "cuda" and torch.cuda.memory_reserved(device) > limit / 2:
+    if device and device.type == "cuda" and torch.cuda.memory_reserved(device) > limit / 2:
         torch.cuda.empty_cache()

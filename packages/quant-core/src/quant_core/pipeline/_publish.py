@@ -12,6 +12,7 @@ from .._errors import log
 from . import _report
 from ._job import Job
 from ._journal import Journal
+from ._machine import release
 from ._output import staged, write_documents
 from ._plan import Plan
 from ._report import ModuleReport, Report
@@ -26,6 +27,7 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         solved = journal.read(step)
         headers |= {name: solved.tensors[name].to("meta") for name in sorted(solved.tensors)}
         modules += [ModuleReport(**fields) for fields in solved.info]
+        release()
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, header in headers.items():
         name, _, suffix = key.rpartition(".")
@@ -45,6 +47,7 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         for step in job.plan.steps:
             for name, tensor in journal.read(step).tensors.items():
                 shards.write(name, tensor)
+            release()
             journal.safe_point()
         for name, key in carried.items():
             shards.write_bytes(name, stored.chunks(key))

@@ -201,7 +201,7 @@ def _sample(job: Job, journal: Journal, progress: bool) -> list[torch.Tensor]:
             journal.safe_point()
 
         own = sample_rows(load_whole(source.checkpoint, source.device, source.dtype), share, room, advance)
-    release(ranks.device, 0)
+    release(ranks.device)
     parts = [parcel.rows() for parcel in ranks.gather(Parcel.of_rows(list(own)))]
     rows = [parts[number % ranks.count][number // ranks.count] for number in range(amount.count)]
     journal.commit_rows(rows)

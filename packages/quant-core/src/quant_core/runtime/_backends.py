@@ -8,7 +8,7 @@ import torch
 
 from .._errors import QuantError, log
 
-BACKENDS = ("auto", "torch", "exl3")
+BACKENDS = ("auto", "torch", "exl3", "machete")
 
 
 @dataclass(frozen=True)
@@ -39,4 +39,4 @@ def choose(requested: str, device: torch.device, native: str, problem_of_native:
 
 @functools.cache
 def announce_fallback(layers: str, reason: str) -> None:
-    log.warning("%s layers run on the slow torch reference: %s", layers, reason)
+    log.warning("%s layers run on a slow fallback in torch: %s", layers, reason)

@@ -24,6 +24,7 @@ def describe(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
             size = sum(tensor.nbytes for tensor in module.stored().values())
             choice = module.choose("auto", device, dtype)
             entry = {"codebook": None, **module.facts(), "backend": choice.backend, "reason": choice.reason}
+            entry["memory_bytes"] = module.memory_bytes(choice)
         elif is_linear(module):
             inputs, outputs = matrix_of(module).shape
             size = sum(parameter.numel() for parameter in module.parameters()) * plain_dtype.itemsize
@@ -36,7 +37,7 @@ def describe(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
             entry |= {"backend": "torch", "reason": "tied to the embedding" if tied else "not quantized"}
         else:
             continue
-        sizes = {"in_features": inputs, "out_features": outputs, "bytes": size}
+        sizes = {"in_features": inputs, "out_features": outputs, "bytes": size, "memory_bytes": size}
         layers.append({"name": name, **sizes, "bits_per_weight": 8 * size / (inputs * outputs), **entry})
     counted = [layer for layer in layers if layer["name"] in packed] or layers
     weights = sum(layer["in_features"] * layer["out_features"] for layer in counted)

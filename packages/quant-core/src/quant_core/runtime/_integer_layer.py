@@ -3,38 +3,18 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 
-from .._errors import QuantError
 from ..formats import _integer_layouts
 from ..formats._integer import IntegerWeight
 from ..formats._integer_config import IntegerConfig
 from ..formats._integer_layouts import Layout
-from . import _backends, _torch_int4
+from . import _backends, _engines
 from ._backends import Choice
+from ._engines import Engine
 from ._packed import Format, PackedLinear, moved
-
-_TORCH_INT4 = "torch's int4 kernel"
-
-
-class Engine(Protocol):
-    """A weight in the layout that some kernel wants."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
-
-    def tensors(self) -> dict[str, torch.Tensor]: ...
-
-    def weight(self) -> IntegerWeight: ...
-
-
-class _Reference:
-    def __init__(self, weight: IntegerWeight) -> None:
-        self._weight, self.forward, self.tensors = weight, weight.forward, weight.tensors
-
-    def weight(self) -> IntegerWeight:
-        return self._weight
 
 
 class IntegerLinear(PackedLinear):
@@ -77,7 +57,10 @@ class IntegerLinear(PackedLinear):
         }
 
     def choose(self, backend: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
-        return _choose(self._outline, backend, device, dtype)
+        return _engines.choose(self._outline, backend, device, dtype)[0]
+
+    def memory_bytes(self, choice: Choice) -> int:
+        return _engines.memory_bytes(self._outline, choice)
 
     def start(self, backend: str, dtype: torch.dtype | None) -> None:
         self._wishes = backend, dtype
@@ -85,11 +68,9 @@ class IntegerLinear(PackedLinear):
 
     def _bind(self, weight: IntegerWeight) -> None:
         (backend, dtype), device = self._wishes, weight.words.device
-        self.choice = (
-            Choice("torch", "it has no values") if weight.words.is_meta else _choose(weight, backend, device, dtype)
-        )
-        self._engine = _torch_int4.TorchInt4(weight) if self.choice.reason == _TORCH_INT4 else _Reference(weight)
-        self.hold({"bias": weight.bias} if weight.bias is not None else {})
+        self.choice, engine = _engines.choose(weight, "torch" if weight.words.is_meta else backend, device, dtype)
+        self._engine = engine(weight)
+        self.hold({})
         for name, tensor in self._engine.tensors().items():
             self.register_buffer(name, tensor, persistent=False)
         self._bound = tuple(self._buffers.values())
@@ -130,16 +111,6 @@ class IntegerLinear(PackedLinear):
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, bits={self.bits}, group_size={self.group_size}"
-
-
-def _choose(weight: IntegerWeight, backend: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
-    _backends.require_known(backend)
-    if backend not in ("auto", "torch"):
-        raise QuantError(f"the {backend} backend does not run integer formats; use auto or torch")
-    if backend == "torch":
-        return Choice("torch", "asked for")
-    problem = _torch_int4.obstacle(weight, device, dtype)
-    return Choice("torch", problem or _TORCH_INT4, is_fallback=bool(problem))
 
 
 class IntegerFormat(Format):

@@ -26,6 +26,9 @@ class PackedLinear(nn.Module, ABC):
         for suffix, tensor in {"bias": None, **tensors}.items():
             self.register_buffer(suffix, tensor)
 
+    def memory_bytes(self, choice: Choice) -> int:
+        return sum(tensor.nbytes for tensor in self.stored().values())
+
     @abstractmethod
     def stored(self) -> dict[str, torch.Tensor]:
         """As in the file, by suffix."""

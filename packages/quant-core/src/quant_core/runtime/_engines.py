@@ -1,0 +1,92 @@
+"""The ways to run an integer weight, and the choice among them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from .. import _kernels
+from ..formats._integer import IntegerWeight
+from . import _backends, _torch_int4
+from ._backends import Choice
+
+
+class Engine(Protocol):
+    """A weight in the layout that some kernel wants."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """What it holds. The codes are called `words`."""
+
+    def weight(self) -> IntegerWeight:
+        """Exactly what it was made from."""
+
+
+class Reference:
+    def __init__(self, weight: IntegerWeight) -> None:
+        self._weight = weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._weight.forward(x)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self._weight.tensors()
+
+    def weight(self) -> IntegerWeight:
+        return self._weight
+
+
+class Machete:
+    def __init__(self, weight: IntegerWeight) -> None:
+        kernels, tensors = (
+            _kernels.find("machete").module,
+            (weight.words, weight.scales, weight.zeros, weight.groups, weight.bias),
+        )
+        self._packed = kernels.prepack(
+            *tensors, bits=weight.bits, group_size=weight.group_size, in_features=weight.in_features
+        )
+        self._matmul = kernels.matmul
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._matmul(x, self._packed)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {"words" if name == "items" else name: tensor for name, tensor in self._packed.tensors().items()}
+
+    def weight(self) -> IntegerWeight:
+        packed = self._packed
+        return IntegerWeight(*packed.unpack(), packed.bits, packed.group_size, packed.in_features)  # type: ignore[call-arg]
+
+
+def _machete_problem(weight: IntegerWeight, device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "quant-machete is for GPUs"
+    kernels = _kernels.find("machete")
+    return kernels.unavailable_reason(device) or kernels.module.unsupported_reason(
+        weight.bits, weight.group_size, scales=weight.scales, g_idx=weight.groups
+    )
+
+
+def choose(
+    weight: IntegerWeight, backend: str, device: torch.device, dtype: torch.dtype | None
+) -> tuple[Choice, Callable[[IntegerWeight], Engine]]:
+    """The weight may be on the meta device."""
+    choice = _backends.choose(backend, device, "machete", lambda: _machete_problem(weight, device))
+    if not choice.is_fallback:
+        return choice, Machete if choice.backend == "machete" else Reference
+    if obstacle := _torch_int4.obstacle(weight, device, dtype):
+        return dataclasses.replace(choice, reason=f"{obstacle}, and {choice.reason}"), Reference
+    if device.type == "cpu":
+        return Choice("torch", "torch's int4 kernel"), _torch_int4.TorchInt4
+    return dataclasses.replace(choice, reason=f"torch's int4 kernel, since {choice.reason}"), _torch_int4.TorchInt4
+
+
+def memory_bytes(weight: IntegerWeight, choice: Choice) -> int:
+    """What the chosen engine holds. quant-machete widens 2 and 3 bits to 4, and 5 to 7 to 8."""
+    if choice.backend != "machete":
+        return sum(tensor.nbytes for tensor in weight.tensors().values())
+    k, n, kernels = weight.in_features, weight.out_features, _kernels.find("machete").module
+    items = kernels.packed_bytes(k, n, weight.bits, weight.group_size, weight.zeros is not None)
+    return items + 4 * (k * (weight.groups is not None) + n * (weight.bias is not None))

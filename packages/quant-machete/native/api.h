@@ -1,0 +1,56 @@
+// What the bindings ask of the kernels. Nothing here allocates or synchronises.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace machete {
+
+// A packed weight is an array [strips][chunks][4] of items. An item covers a tile of 16 outputs and
+// a chunk of 128 inputs: its codes in tensor-core order, then 16 scales for each of its groups, then
+// as many 16-bit zero points if the weight has any. Four tiles make a strip of 64 outputs.
+constexpr int kTile = 16;
+constexpr int kStripTiles = 4;
+constexpr int kChunk = 128;
+
+struct Matrix {
+    const char* items;
+    const float* bias;  // or null
+    int inputs, outputs;
+    int bits;          // 4 or 8
+    int groups;        // in a chunk: 1, 2 or 4
+    int zero;          // of every group, or -1 if the items hold them
+    bool bfloat_scales;
+    int chunks, item_bytes;
+};
+
+struct Product {
+    Matrix w;
+    const void* x;  // rows of `width` values, a multiple of 8, each aligned to 16 bytes
+    int64_t x_stride;
+    int rows, width;
+    bool bfloat;
+    void* y;  // contiguous
+};
+
+// For few rows, on any GPU.
+void stream_product(const Product& p, int rows_at_once, int blocks, void* stream);
+
+// For many rows, on Hopper. A cluster of `split` blocks shares each tile's depth.
+struct Tiling {
+    int rows, outputs;
+    int split, blocks, stages;
+};
+void tiled_product(const Product& p, const Tiling& tiling, void* stream);
+int resident_clusters(int size);
+
+// to[row][i] = from[row][order ? order[i] : i], and zeros from `inputs` up to `width`.
+void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows, int width,
+            void* stream);
+
+// The weight as [outputs, chunks * 128]. `type` is 0, 1 or 2 for float16, bfloat16 or float32.
+void dequantize(const Matrix& w, void* to, int type, void* stream);
+
+std::string unavailable_reason();
+
+}  // namespace machete

@@ -1,0 +1,307 @@
+// The product for many rows, on Hopper.
+//
+// wgmma takes only its left operand from registers, so this computes Y^T = W^T X^T, as Machete does,
+// and expanded weights never touch memory. One thread feeds a ring of stages by bulk copies. Each
+// consuming warpgroup expands the next 64 x 64 weights while the tensor cores work on the last.
+//
+// With enough tiles, the grid is persistent. With few, a cluster splits each tile's depth and adds
+// up through its shared memory, in a fixed order. So there is no scratch memory and no atomic.
+#include <cudaTypedefs.h>
+
+#include "hopper.cuh"
+
+namespace machete {
+namespace {
+
+constexpr int kStrip = kTile * kStripTiles;
+constexpr int kMostStages = 16;
+constexpr int kMostSplit = 8;
+constexpr int kBand = 16;  // row tiles that run together, so that their part of x stays in L2
+
+template <int kRowCount, int kStripsEach>
+struct Tile {
+    static constexpr int kRows = kRowCount, kWarpgroups = 2, kOwnStrips = kStripsEach;
+    static constexpr int kStrips = kWarpgroups * kOwnStrips;
+    static constexpr int kConsumers = 128 * kWarpgroups;
+    static constexpr int kSums = kRows / 2;
+    static constexpr bool kTakesRegisters = kOwnStrips * kSums > 64;  // from a whole producing warpgroup
+    static constexpr int kThreads = kConsumers + (kTakesRegisters ? 128 : 32);
+    static constexpr int kResident = kRows <= 64 ? 2 : 1;
+    static constexpr int kInputBytes = kRows * kChunk * 2;
+};
+
+struct Work {
+    int row_tiles, output_tiles, split, stages;
+
+    __device__ __forceinline__ int tiles() const { return row_tiles * output_tiles; }
+    __device__ __forceinline__ int2 place(int tile) const {
+        const int first = tile / (kBand * output_tiles) * kBand, height = min(kBand, row_tiles - first);
+        const int within = tile - first * output_tiles;
+        return {first + within % height, within / height};
+    }
+};
+
+struct Ring {
+    uint32_t inputs, items, barriers;
+    int stage = 0, phase = 0;
+
+    __device__ __forceinline__ uint32_t full(int number) const { return barriers + 16 * number; }
+    __device__ __forceinline__ uint32_t empty(int number) const { return barriers + 16 * number + 8; }
+    __device__ __forceinline__ void advance(int stages) {
+        if (++stage == stages) stage = 0, phase ^= 1;
+    }
+};
+
+template <typename Shape>
+__device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, const Work& work, Ring ring, int2 depth) {
+    const int strip_bytes = kStripTiles * w.item_bytes, last_strip = (w.outputs - 1) / kStrip;
+    const auto copy_items = [&](int stage, int2 place, int chunk) {
+        barrier_expect(ring.full(stage), Shape::kInputBytes + Shape::kStrips * strip_bytes);
+#pragma unroll
+        for (int i = 0; i < Shape::kStrips; ++i) {
+            const int64_t number = min(place.y * Shape::kStrips + i, last_strip) * w.chunks + chunk;
+            copy_bulk(ring.items + (stage * Shape::kStrips + i) * strip_bytes, w.items + number * strip_bytes, strip_bytes, ring.full(stage));
+        }
+    };
+    int tile = blockIdx.x / work.split, ahead = min(work.stages, depth.y - depth.x);
+    int2 place = work.place(tile);
+    prefetch_map(x);
+#pragma unroll 1
+    for (int i = 0; i < ahead; ++i) copy_items(i, place, depth.x + i);
+    await_previous_kernel();
+    while (true) {
+#pragma unroll 1
+        for (int chunk = depth.x; chunk < depth.y; ++chunk, ring.advance(work.stages)) {
+            if (ahead > 0) {
+                --ahead;
+            } else {
+                barrier_await(ring.empty(ring.stage), ring.phase ^ 1);
+                copy_items(ring.stage, place, chunk);
+            }
+#pragma unroll
+            for (int side = 0; side < 2; ++side)
+                copy_box(ring.inputs + ring.stage * Shape::kInputBytes + side * Shape::kInputBytes / 2, x, chunk * kChunk + side * 64,
+                         place.x * Shape::kRows, ring.full(ring.stage));
+        }
+        if ((tile += gridDim.x / work.split) >= work.tiles()) return;
+        place = work.place(tile);
+    }
+}
+
+template <typename V, typename Shape>
+__device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring& ring, const char* own_items, int chunks,
+                                         float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
+    using T = typename V::T;
+    using G = Group<V>;
+    const int lane = threadIdx.x % 32, strip_bytes = kStripTiles * w.item_bytes;
+    uint32_t used = 0;  // the barrier of the stage that the products in flight still read
+    Operand operands[2][4];
+    pin(sums);
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, ring.advance(work.stages)) {
+        Codes<V::kBits> codes[Shape::kOwnStrips];
+        G groups[Shape::kOwnStrips][G::kCount];
+        barrier_await(ring.full(ring.stage), ring.phase);
+#pragma unroll
+        for (int strip = 0; strip < Shape::kOwnStrips; ++strip) {
+            const char* item = own_items + (ring.stage * Shape::kStrips + strip) * strip_bytes;
+            codes[strip].load(item, lane);
+#pragma unroll
+            for (int number = 0; number < G::kCount; ++number) {
+                groups[strip][number].load(w, item, lane, number);
+                groups[strip][number].narrow_scales(w);
+            }
+        }
+        const uint32_t rows = describe_rows(ring.inputs + ring.stage * Shape::kInputBytes);
+#pragma unroll
+        for (int batch = 0; batch < 2 * Shape::kOwnStrips; ++batch) {
+            const int side = batch / Shape::kOwnStrips, strip = batch % Shape::kOwnStrips;
+            auto& a = operands[batch % 2];
+#pragma unroll
+            for (int step = 0; step < 4; ++step) {
+                const G& group = groups[strip][(4 * side + step) / G::kSteps];
+                const Pair<T> scales = bits_as<Pair<T>>(group.scale_bits);
+                Pair<T> pairs[4];
+                group.expand(codes[strip], 4 * side + step, pairs);
+#pragma unroll
+                for (int i = 0; i < 4; ++i) a[step][i] = bits_as<uint32_t>(__hmul2(pairs[i], i % 2 ? both_high(scales) : both_low(scales)));
+            }
+            pin(a);
+            begin_products();
+#pragma unroll
+            for (int step = 0; step < 4; ++step) wgmma<T>(sums[strip], a[step], rows + (side * Shape::kInputBytes / 2 + 32 * step) / 16);
+            commit_products();
+            await_products<1>();
+            if (batch == 0) {
+                __syncwarp();
+                if (chunk > 0 && lane == 0) barrier_arrive(used);
+            }
+        }
+        used = ring.empty(ring.stage);
+    }
+    await_products<0>();
+    pin(sums);
+    __syncwarp();
+    if (lane == 0) barrier_arrive(used);
+}
+
+// A thread's sums come in fours: two rows of two outputs. The next four lie eight rows on.
+template <typename T, typename Shape>
+__device__ __forceinline__ void store_tile(const Product& p, int row, int output, const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
+#pragma unroll
+    for (int strip = 0; strip < Shape::kOwnStrips; ++strip, output += kStrip) {
+        const float2 bias = bias_of(p.w, output);
+        const float(&own)[Shape::kSums] = sums[strip];
+        const int rows_left = output < p.w.outputs ? p.rows - row : 0, stride = p.w.outputs;
+        const auto store_with = [&](auto store) {
+            T* to = static_cast<T*>(p.y) + static_cast<int64_t>(row) * stride + output;
+#pragma unroll
+            for (int i = 0; i < Shape::kSums / 2; to += (i % 2 ? 7 : 1) * stride, ++i)
+                store(i / 2 * 8 + i % 2 < rows_left, to, rounded<T>(own[i / 2 * 4 + i % 2] + bias.x, own[i / 2 * 4 + i % 2 + 2] + bias.y));
+        };
+        if (stride % 2 == 0) {
+            store_with([](bool inside, T* to, Pair<T> pair) { if (inside) *reinterpret_cast<Pair<T>*>(to) = pair; });
+        } else {
+            store_with([&](bool inside, T* to, Pair<T> pair) {
+                if (inside) to[0] = pair.x;
+                if (inside && output + 1 < stride) to[1] = pair.y;
+            });
+        }
+    }
+}
+
+// Every block of the cluster lays its sums over its stages, and then adds up and stores its share of them.
+template <typename T, typename Shape>
+__device__ __forceinline__ void store_split_tile(const Product& p, int split, char* shared, int row, int output,
+                                                 const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
+    constexpr int kFours = Shape::kSums / 4;
+    float4* const own = reinterpret_cast<float4*>(shared) + threadIdx.x;
+    sync_some_threads<Shape::kConsumers>();
+#pragma unroll
+    for (int i = 0; i < Shape::kOwnStrips * kFours; ++i) {
+        const float* four = sums[i / kFours] + i % kFours * 4;
+        own[i * Shape::kConsumers] = {four[0], four[1], four[2], four[3]};
+    }
+    sync_cluster();
+#pragma unroll 2
+    for (int i = (blockIdx.x + threadIdx.x / 32) % split; i < Shape::kOwnStrips * kFours; i += split) {
+        const int own_row = row + i % kFours * 8, own_output = output + i / kFours * kStrip;
+        float4 parts[kMostSplit];
+#pragma unroll
+        for (int rank = 0; rank < kMostSplit; ++rank)
+            parts[rank] = rank < split ? load_from_block(shared_address(own + i * Shape::kConsumers), rank) : float4{};
+        const float2 bias = bias_of(p.w, own_output);
+        float4 total = {bias.x, bias.x, bias.y, bias.y};
+#pragma unroll
+        for (const float4& part : parts) total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+        store_outputs<T>(p, own_row, own_output, total.x, total.z);
+        store_outputs<T>(p, own_row + 1, own_output, total.y, total.w);
+    }
+    sync_cluster();  // a block's memory goes with it
+}
+
+template <typename V, typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
+tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap x, const __grid_constant__ Work work) {
+    extern __shared__ uint4 memory[];
+    __shared__ uint64_t barriers[2 * kMostStages];
+    allow_next_kernel();
+    char* const shared = reinterpret_cast<char*>(memory) + (-shared_address(memory) & 1023);  // as the swizzle needs
+    char* const items = shared + work.stages * Shape::kInputBytes;
+    Ring ring{shared_address(shared), shared_address(items), shared_address(barriers)};
+    if (threadIdx.x < work.stages) {
+        barrier_init(ring.full(threadIdx.x), 1);
+        barrier_init(ring.empty(threadIdx.x), Shape::kConsumers / 32);
+        publish_barriers();
+    }
+    __syncthreads();
+    const int rank = blockIdx.x % work.split, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int2 depth = {p.w.chunks * rank / work.split, p.w.chunks * (rank + 1) / work.split};
+
+    if (warp >= Shape::kConsumers / 32) {
+        if constexpr (Shape::kTakesRegisters) give_registers<56>();
+        if (threadIdx.x == Shape::kConsumers) produce<Shape>(p.w, x, work, ring, depth);
+        __syncwarp();
+        if (work.split > 1) sync_cluster(), sync_cluster();
+    } else {
+        if constexpr (Shape::kTakesRegisters) take_registers<224>();
+        const int first_tile = warp / 4 * Shape::kOwnStrips * kStripTiles + warp % 4;
+        await_previous_kernel();
+        for (int tile = blockIdx.x / work.split; tile < work.tiles(); tile += gridDim.x / work.split) {
+            float sums[Shape::kOwnStrips][Shape::kSums] = {};
+            const int2 place = work.place(tile);
+            const int row = place.x * Shape::kRows + lane % 4 * 2;
+            const int output = place.y * Shape::kStrips * kStrip + first_tile * kTile + lane / 4 * 2;
+            multiply<V, Shape>(p.w, work, ring, items + first_tile * p.w.item_bytes, depth.y - depth.x, sums);
+            if (work.split == 1) store_tile<typename V::T, Shape>(p, row, output, sums);
+            else store_split_tile<typename V::T, Shape>(p, work.split, shared, row, output, sums);
+        }
+    }
+}
+
+CUtensorMap map_of_inputs(const Product& p, int rows) {
+    static const auto encode = [] {
+        void* function = nullptr;
+        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "finding the driver");
+        if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
+        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    }();
+    const cuuint64_t sizes[] = {static_cast<cuuint64_t>(p.width), static_cast<cuuint64_t>(p.rows)};
+    const cuuint64_t strides[] = {static_cast<cuuint64_t>(2 * p.x_stride)};
+    const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows)}, steps[] = {1, 1};
+    CUtensorMap map;
+    const auto attempt = [&] {
+        return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    CUresult status = attempt();
+    if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until it makes a runtime call
+        int device = 0;
+        check(cudaGetDevice(&device), "finding the device");
+        check(cudaSetDevice(device), "entering the device");
+        status = attempt();
+    }
+    if (status != CUDA_SUCCESS) throw std::runtime_error("the driver refuses the input's layout, with error " + std::to_string(status));
+    return map;
+}
+
+template <typename V, typename Tiles>
+bool launch_if_asked(const Product& p, const Tiling& t, void* stream) {
+    if (t.rows != Tiles::kRows || t.outputs != Tiles::kStrips * kStrip) return false;
+    const Work work{(p.rows + t.rows - 1) / t.rows, (p.w.outputs + t.outputs - 1) / t.outputs, t.split, t.stages};
+    const int tiles = work.row_tiles * work.output_tiles;
+    const bool covers = t.split > 1 ? t.blocks == tiles * t.split : t.blocks <= tiles;
+    if (!covers || t.split < 1 || t.split > std::min(kMostSplit, p.w.chunks) || t.stages < 2 || t.stages > kMostStages) return false;
+    const int ring_bytes = t.stages * (Tiles::kInputBytes + Tiles::kStrips * kStripTiles * p.w.item_bytes);
+    const int shared_bytes = 1024 + std::max(ring_bytes, t.split > 1 ? 4 * t.rows * t.outputs : 0);
+    launch<tiled_kernel<V, Tiles>>({dim3(t.blocks), Tiles::kThreads, shared_bytes, t.split}, stream, p, map_of_inputs(p, t.rows), work);
+    return true;
+}
+
+template <typename V, typename... Tiles>
+void launch_one_of(const Product& p, const Tiling& tiling, void* stream) {
+    if (!(launch_if_asked<V, Tiles>(p, tiling, stream) || ...)) throw std::invalid_argument("there is no such tiling");
+}
+
+}  // namespace
+
+void tiled_product(const Product& p, const Tiling& tiling, void* stream) {
+    with_variant(p, [&](auto variant) {
+        launch_one_of<decltype(variant), Tile<16, 1>, Tile<32, 1>, Tile<64, 1>, Tile<128, 1>, Tile<128, 2>>(p, tiling, stream);
+    });
+}
+
+int resident_clusters(int size) {
+    using Largest = Tile<128, 2>;
+    constexpr auto kernel = tiled_kernel<Variant<half, 4, false>, Largest>;
+    prepared<kernel>();
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+    const cudaLaunchConfig_t config = {dim3(size), dim3(Largest::kThreads), 200 << 10, nullptr, &cluster, 1};
+    int count = 0;
+    check(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "counting clusters");
+    return count;
+}
+
+}  // namespace machete
