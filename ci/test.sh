@@ -3,4 +3,5 @@
 . "$(dirname "$0")/env.sh"
 enter_environment test
 cd "$root"
-pytest "$@"
+# Most tests are too small to gain from threads, so each core gets whole files instead.
+OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} pytest --numprocesses auto --maxprocesses 8 --dist loadfile "$@"

@@ -113,6 +113,20 @@ def test_what_vllm_cannot_load_is_said(tmp_path, method, overrides, words):
         assert error(quant_core.load(tmp_path / form, "cpu")(IDS).logits, expected) < 1e-5
 
 
+def test_exports_tell_other_programs_of_routers_and_plain_experts(tmp_path):
+    run(build("qwen3_moe", **ALIGNED), tmp_path, RTN(group_size=64), overrides=[r"0\.mlp\.experts:skip"])
+    configs = {}
+    for form in ("awq", "compressed-tensors"):
+        quant_core.export(tmp_path / "out", tmp_path / form, form)
+        configs[form] = json.loads((tmp_path / form / "config.json").read_text())["quantization_config"]
+    for name, plain in (("1.mlp.gate", True), ("0.mlp.experts.2.up_proj", True), ("1.mlp.experts.2.up_proj", False)):
+        name = f"model.layers.{name}"
+        assert (
+            any(re.match(rule.removeprefix("re:"), name) for rule in configs["compressed-tensors"]["ignore"]) == plain
+        )
+        assert any(part in name for part in configs["awq"]["modules_to_not_convert"]) == plain
+
+
 def test_one_asymmetric_layer_makes_the_whole_file_v2(tmp_path):
     run(build(num_hidden_layers=1), tmp_path, RTN(), overrides=["down_proj:sym=false"])
     assert json.loads((tmp_path / "out/quantize_config.json").read_text())["format"] == "gptq_v2"

@@ -1,5 +1,7 @@
 """Memory: what spills, what is refused, and that neither changes the result."""
 
+import gc
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +13,7 @@ from quant_core import EXL3, QuantError
 from quant_core.calibration._shelf import Shelf
 from quant_core.models._tensor_files import Tensors
 from quant_core.pipeline import _budget, _job, _machine, _shares
+from quant_core.pipeline._journal import Journal
 from quant_core.pipeline._ranks import Ranks
 
 
@@ -72,6 +75,26 @@ def test_the_embedding_and_the_head_are_never_read_whole(tmp_path, monkeypatch, 
     (head,) = quant_core.quantize(source, tmp_path / "out", calibration=token_ids(), **options).modules
     assert max(sizes) < 1000
     assert 0.0005 < head.error < 0.005
+
+
+def test_no_block_s_tensors_outlive_it(tmp_path, monkeypatch):
+    held, read = [], Journal.read
+
+    def count(*_):
+        live = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+        held.append(sum(tensor.nbytes for tensor in live if not tensor.is_meta))
+
+    source, commit = save(build(num_hidden_layers=5), tmp_path / "in"), Journal.commit
+    monkeypatch.setattr(Journal, "commit", lambda *args: count() or commit(*args))
+    monkeypatch.setattr(Journal, "read", lambda *args: count() or read(*args))
+    gc.collect()
+    gc.disable()  # a cycle would be freed only now and then
+    try:
+        quant_core.quantize(source, tmp_path / "out", quant_core.GPTQ(), token_ids(), progress=False)
+    finally:
+        gc.enable()
+    assert len(set(held[:5])) == 1
+    assert max(held[5:]) < max(held[5:7]) + 1000  # a block is 37,000 bytes
 
 
 def test_the_planned_size_is_the_output_s(tmp_path):

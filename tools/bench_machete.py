@@ -109,12 +109,12 @@ def layer_count(k: int, n: int, bits: int) -> int:
 
 def measure(kernel: str, block: str, row_counts: list[int]) -> dict[int, list[float]]:
     make, bits, dtype = KERNELS[kernel]
-    times: dict[int, list[float]] = {rows: [] for rows in row_counts if kernel != "torch-int4" or rows <= 64}
-    for k, n in BLOCKS[block]:
-        layers = [make(k, n) for _ in range(layer_count(k, n, bits))]
-        for rows, own in times.items():
-            own.append(round(microseconds(layers, torch.randn(rows, k, dtype=dtype, device="cuda")), 1))
-    return times
+    shapes = [(k, [make(k, n) for _ in range(layer_count(k, n, bits))]) for k, n in BLOCKS[block]]
+    return {
+        rows: [round(microseconds(layers, torch.randn(rows, k, dtype=dtype, device="cuda")), 1) for k, layers in shapes]
+        for rows in row_counts
+        if kernel != "torch-int4" or rows <= 64
+    }
 
 
 def host_microseconds(rows: int) -> float:

@@ -12,6 +12,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import quant_core
 from quant_core import QuantError, _kernels
+from quant_core.formats import _bits
 from quant_core.models._checkpoint import Checkpoint
 from quant_core.runtime._inspect import describe
 
@@ -98,6 +99,34 @@ def test_early_files_with_other_keys_in_shards_and_without_g_idx(tmp_path, name,
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     assert logit_error(quant_core.load(folder, "cpu"), name) < limit(name)
+
+
+def test_autogptq_s_file_name(tmp_path):
+    folder = copy_of(name := "v1-4bit-sym-g64", tmp_path)
+    (folder / "expected.safetensors").unlink()
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    quant_core.load(folder, "cpu").save_pretrained(tmp_path / "again")
+    assert logit_error(quant_core.load(tmp_path / "again", "cpu"), name) < 1e-5
+
+
+def test_early_compressed_tensors_files(tmp_path):
+    def unpacked(tensors):
+        for key in [key for key in tensors if key.endswith("zero_point")]:
+            tensors[key] = (_bits.unpack(tensors[key], 4, 8 * len(tensors[key])) - 8).to(torch.int8)
+
+    folder = copy_of(name := "ct-w4a16-asym-g64", tmp_path, lambda own: own.update(sparsity_config={"format": "dense"}))
+    edit_config(folder, lambda own: own.update(compression_config=own.pop("quantization_config")))
+    edit_tensors(folder, unpacked)
+    quant_core.load(folder, "cpu").save_pretrained(tmp_path / "again")
+    assert logit_error(quant_core.load(tmp_path / "again", "cpu"), name) < 1e-5
+
+
+def test_an_export_follows_the_side_file(tmp_path):
+    side = copy_of("v2-4bit-asym-g64", tmp_path) / "quantize_config.json"
+    quant_core.export(side.parent, tmp_path / "out", "awq")
+    side.write_text(side.read_text().replace("gptq_v2", "gptq"))
+    with pytest.raises(QuantError, match="other source"):
+        quant_core.export(side.parent, tmp_path / "out", "awq")
 
 
 def test_one_layer_follows_the_rule_for_its_name():

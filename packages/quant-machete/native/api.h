@@ -17,9 +17,9 @@ struct Matrix {
     const char* items;
     const float* bias;  // or null
     int inputs, outputs;
-    int bits;          // 4 or 8
-    int groups;        // in a chunk: 1, 2 or 4
-    int zero;          // of every group, or -1 if the items hold them
+    int bits;    // 4 or 8
+    int groups;  // in a chunk: 1, 2 or 4
+    int zero;    // of every group, or -1 if the items hold them
     bool bfloat_scales;
     int chunks, item_bytes;
 };
@@ -28,6 +28,7 @@ struct Product {
     Matrix w;
     const void* x;  // rows of `width` values, a multiple of 8, each aligned to 16 bytes
     int64_t x_stride;
+    const int* order;  // or null. The streaming kernel can gather up to 32 KB of x itself, for up to two rows
     int rows, width;
     bool bfloat;
     void* y;  // contiguous
@@ -45,8 +46,8 @@ void tiled_product(const Product& p, const Tiling& tiling, void* stream);
 int resident_clusters(int size);
 
 // to[row][i] = from[row][order ? order[i] : i], and zeros from `inputs` up to `width`.
-void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows, int width,
-            void* stream);
+void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows,
+            int width, void* stream);
 
 // The weight as [outputs, chunks * 128]. `type` is 0, 1 or 2 for float16, bfloat16 or float32.
 void dequantize(const Matrix& w, void* to, int type, void* stream);

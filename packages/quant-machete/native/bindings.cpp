@@ -11,7 +11,9 @@ using Address = uintptr_t;
 using Form = std::array<int, 6>;  // inputs, outputs, bits, groups in a chunk, zero, bfloat16 scales
 
 template <typename T = void>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
+T* at(Address address) {
+    return reinterpret_cast<T*>(address);
+}
 
 [[maybe_unused]] machete::Matrix matrix(Address items, Address bias, const Form& form) {
     const auto [inputs, outputs, bits, groups, zero, bfloat] = form;
@@ -28,16 +30,18 @@ NB_MODULE(_native, m) {
 #else
     m.attr("architectures") = MACHETE_ARCHITECTURES;
     m.def("unavailable_reason", &machete::unavailable_reason);
-    m.def("gather", [](Address from, int64_t row_stride, int64_t step, Address order, int inputs, Address to, int rows, int width, Address stream) {
+    m.def("gather", [](Address from, int64_t row_stride, int64_t step, Address order, int inputs, Address to, int rows,
+                       int width, Address stream) {
         machete::gather(at(from), row_stride, step, at<int>(order), inputs, at(to), rows, width, at(stream));
     });
     m.def("dequantize", [](Address items, const Form& form, Address to, int type, Address stream) {
         machete::dequantize(matrix(items, 0, form), at(to), type, at(stream));
     });
     // A plan without outputs is one for the streaming kernel.
-    m.def("product", [](Address items, Address bias, const Form& form, Address x, int64_t x_stride, int rows, int width, bool bfloat,
-                        Address y, const std::array<int, 5>& plan, Address stream) {
-        const machete::Product product{matrix(items, bias, form), at(x), x_stride, rows, width, bfloat, at(y)};
+    m.def("product", [](Address items, Address bias, const Form& form, Address x, int64_t x_stride, Address order,
+                        int rows, int width, bool bfloat, Address y, const std::array<int, 5>& plan, Address stream) {
+        const machete::Product product{
+            matrix(items, bias, form), at(x), x_stride, at<int>(order), rows, width, bfloat, at(y)};
         const machete::Tiling tiling{plan[0], plan[1], plan[2], plan[3], plan[4]};
         if (!tiling.outputs) return machete::stream_product(product, tiling.rows, tiling.blocks, at(stream));
 #ifdef MACHETE_HOPPER

@@ -25,9 +25,13 @@ __device__ __forceinline__ To bits_as(const From& from) {
 }
 
 template <typename P>
-__device__ __forceinline__ P both_low(P pair) { return P(pair.x, pair.x); }
+__device__ __forceinline__ P both_low(P pair) {
+    return P(pair.x, pair.x);
+}
 template <typename P>
-__device__ __forceinline__ P both_high(P pair) { return P(pair.y, pair.y); }
+__device__ __forceinline__ P both_high(P pair) {
+    return P(pair.y, pair.y);
+}
 
 template <typename T>
 __device__ __forceinline__ Pair<T> rounded(float low, float high) {
@@ -47,7 +51,7 @@ __device__ __forceinline__ Pair<T> masked(uint32_t word, uint32_t mask, uint32_t
 template <typename T, int kBits>
 __device__ __forceinline__ Pair<T> offset_codes(uint32_t word) {
     constexpr uint32_t kMask = kBits == 4 ? 0x000F000F : 0x00FF00FF;
-    if constexpr (kIsHalf<T>) return masked<T>(word, kMask, 0x64006400);  // 1024 + code
+    if constexpr (kIsHalf<T>) return masked<T>(word, kMask, 0x64006400);       // 1024 + code
     else if constexpr (kBits == 4) return masked<T>(word, kMask, 0x43004300);  // 128 + code
     // bfloat16's mantissa holds seven bits. The eighth turns -256 into -128, and the sum is code - 128.
     else return __hadd2(masked<T>(word, 0x007F007F, 0x43004300), masked<T>(word, 0x00800080, 0xC380C380));
@@ -55,6 +59,16 @@ __device__ __forceinline__ Pair<T> offset_codes(uint32_t word) {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Past L1: nothing is read twice.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // A lane's codes of one item.
@@ -96,8 +110,9 @@ struct Group {
 
     // For weights that are scaled before the product, in the inputs' type.
     __device__ __forceinline__ void narrow_scales(const Matrix& w) {
-        const float2 wide = kIsHalf<T> ? float2{__uint_as_float(scale_bits << 16), __uint_as_float(scale_bits & 0xFFFF0000u)}
-                                       : __half22float2(bits_as<half2>(scale_bits));
+        const float2 wide = kIsHalf<T>
+                                ? float2{__uint_as_float(scale_bits << 16), __uint_as_float(scale_bits & 0xFFFF0000u)}
+                                : __half22float2(bits_as<half2>(scale_bits));
         if (w.bfloat_scales == kIsHalf<T>) scale_bits = bits_as<uint32_t>(rounded<T>(wide.x, wide.y));
         asm("" : "+r"(scale_bits));  // or the compiler does this again for every step
     }

@@ -10,7 +10,9 @@ namespace machete {
 __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-__device__ __forceinline__ void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ __forceinline__ void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -18,44 +20,59 @@ __device__ __forceinline__ void barrier_expect(uint32_t barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 __device__ __forceinline__ void barrier_await(uint32_t barrier, int phase) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-                 ::"r"(barrier), "r"(phase) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+            barrier),
+        "r"(phase)
+        : "memory");
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
 }
 // What lies outside the tensor arrives as zeros.
 __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            to),
+        "l"(&map), "r"(column), "r"(row), "r"(barrier)
+        : "memory");
 }
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-template <int kThreads>
-__device__ __forceinline__ void sync_some_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
-__device__ __forceinline__ void sync_cluster() {
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
-__device__ __forceinline__ float4 load_from_block(uint32_t address, int rank) {
-    float4 value;
-    asm volatile("{ .reg .u32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there]; }"
-                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "r"(address), "r"(rank) : "memory");
-    return value;
+// These order nothing but the barriers' setup. A releasing one would wait for all of the GPU's memory.
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ __forceinline__ void cluster_await() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Four floats to a place in another block's shared memory, counted at that block's barrier.
+__device__ __forceinline__ void send_to_block(int rank, uint32_t place, uint32_t barrier, const float* four) {
+    asm volatile(
+        "{ .reg .u32 place, barrier; mapa.shared::cluster.u32 place, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3,%4,%5,%6}, [barrier]; }" ::"r"(
+            rank),
+        "r"(place), "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+        : "memory");
 }
 
 template <int kCount>
-__device__ __forceinline__ void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+__device__ __forceinline__ void give_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 template <int kCount>
-__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+__device__ __forceinline__ void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>
-__device__ __forceinline__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
+__device__ __forceinline__ void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 
 // Keeps the compiler from moving a register's other uses in among the asynchronous products.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -68,26 +85,35 @@ __device__ __forceinline__ void pin(Item (&items)[kCount]) {
 
 // Rows of 128 bytes in the 128-byte swizzle, with 1024 bytes from each eight to the next.
 // The descriptor's low word counts in 16 bytes. The shuffle tells the compiler that all lanes agree on it.
-__device__ __forceinline__ uint32_t describe_rows(uint32_t address) { return __shfl_sync(~0u, 0x10000 | (address & 0x3FFFF) >> 4, 0); }
+__device__ __forceinline__ uint32_t describe_rows(uint32_t address) {
+    return __shfl_sync(~0u, 0x10000 | (address & 0x3FFFF) >> 4, 0);
+}
 
-#define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS_8(i)                                                                                               \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+        "+f"(d[i + 7])
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA_OF(type, rows, count, operands, rows_name)                                                                        \
-    asm volatile("{ .reg .b64 b; mov.b64 b, {" rows_name ", 0x40000040};"                                           \
-                 "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" NAMES_##count "}, " operands \
-                 ", b, 1, 1, 1, 0; }" : SUMS_##count(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b))
-#define WGMMA(rows, count, operands, rows_name)                                                        \
-    template <typename T>                                                                   \
+#define NAMES_64                                                           \
+    NAMES_32                                                               \
+        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA_OF(type, rows, count, operands, rows_name)                                               \
+    asm volatile("{ .reg .b64 b; mov.b64 b, {" rows_name                                               \
+                 ", 0x40000040};"                                                                      \
+                 "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" NAMES_##count \
+                 "}, " operands ", b, 1, 1, 1, 0; }"                                                   \
+                 : SUMS_##count(0)                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b))
+#define WGMMA(rows, count, operands, rows_name)                                              \
+    template <typename T>                                                                    \
     __device__ __forceinline__ void wgmma(float (&d)[count], const Operand& a, uint32_t b) { \
-        if constexpr (kIsHalf<T>) WGMMA_OF("f16", rows, count, operands, rows_name);                   \
-        else WGMMA_OF("bf16", rows, count, operands, rows_name);                                       \
+        if constexpr (kIsHalf<T>) WGMMA_OF("f16", rows, count, operands, rows_name);         \
+        else WGMMA_OF("bf16", rows, count, operands, rows_name);                             \
     }
 
 // d [64 outputs, rows] += a [64 outputs, 16] b [16, rows]

@@ -58,9 +58,11 @@ bool prepared() {
         check(cudaFuncGetAttributes(&facts, kKernel), "loading a kernel");
         check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "sizing shared memory");
         room -= static_cast<int>(facts.sharedSizeBytes);
-        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room), "raising shared memory");
+        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
+              "raising shared memory");
         // Kernels that divide L1 and shared memory alike can be on a multiprocessor together.
-        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "raising shared memory");
+        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+              "raising shared memory");
         architecture = facts.ptxVersion;
         if (device < kMostDevices) architectures[device] = architecture;
     }
@@ -80,8 +82,12 @@ void launch(const Shape& shape, void* stream, const Arguments&... arguments) {
         attributes[count].id = cudaLaunchAttributeClusterDimension;
         attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
     }
-    const cudaLaunchConfig_t config = {shape.blocks, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
-                                       static_cast<cudaStream_t>(stream), attributes, count};
+    const cudaLaunchConfig_t config = {shape.blocks,
+                                       dim3(shape.threads),
+                                       static_cast<size_t>(shape.shared_bytes),
+                                       static_cast<cudaStream_t>(stream),
+                                       attributes,
+                                       count};
     check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 

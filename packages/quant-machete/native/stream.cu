@@ -2,7 +2,7 @@
 //
 // Each multiprocessor gets one block and an equal run of tiles, over their whole depth, so no sum
 // ever crosses blocks. The block's warps take turns at the chunks. Each streams its items through a
-// ring of its own, and meets the others only to add up a pass of four tiles.
+// ring of its own, and meets the others only to add up a pass of a few tiles.
 //
 // A block leaves half of the multiprocessor free. The next layer's block moves in there and fills its
 // rings, so that memory stays busy while this layer ends and that one waits for its input.
@@ -11,27 +11,22 @@
 namespace machete {
 namespace {
 
-constexpr int kPassTiles = 4;
 constexpr int kRowBytes = 2 * kChunk + 16;  // the padding spreads rows over the banks
 constexpr int kSharedBytes = 99 << 10;      // what every GPU allows
-
-// Past L1: nothing is read twice.
-__device__ __forceinline__ void copy_async(uint32_t to, const char* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kPending>
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
+constexpr int kLeftForInputs = 20 << 10;
 
 __device__ __forceinline__ void load_matrices(uint32_t* to, uint32_t from) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
 }
 
-#define MMA(type)                                                                                                  \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                                   \
-        : "r"(bits_as<uint32_t>(a[0])), "r"(bits_as<uint32_t>(a[1])), "r"(bits_as<uint32_t>(a[2])),                \
+#define MMA(type)                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                      \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                    \
+        : "r"(bits_as<uint32_t>(a[0])), "r"(bits_as<uint32_t>(a[1])), "r"(bits_as<uint32_t>(a[2])), \
           "r"(bits_as<uint32_t>(a[3])), "r"(b[0]), "r"(b[1]))
 
 template <typename T>
@@ -40,13 +35,18 @@ __device__ __forceinline__ void mma(float (&sum)[4], const Pair<T> (&a)[4], cons
     else MMA("bf16");
 }
 
-template <typename V, int kRowCount>
+template <typename V, int kRowCount, bool kWithOrder>
 struct Streaming {
+    static constexpr bool kGathers = kWithOrder;
     static constexpr int kRows = kRowCount;
+    static constexpr int kPassTiles = kRows > 8 ? 3 : 4;  // as many as there are registers for
     static constexpr int kOctets = (kRows + 7) / 8;
     static constexpr int kWarps = kRows <= 2 ? 16 : 8;
+    // Two blocks fit on a multiprocessor. With 120, so does one of the gathering kernel.
+    static constexpr int kRegisters = kRows <= 2 ? 64 : V::kFine || V::kBits == 8 ? 128 : 120;
     static constexpr int kStagingBytes = kRows * kRowBytes;  // a chunk of x, and later a pass's sums
-    static constexpr int kDepth = (kSharedBytes / kWarps - kStagingBytes) / V::kMostItemBytes;
+    static constexpr int kDepth =
+        ((kSharedBytes - kGathers * kLeftForInputs) / kWarps - kStagingBytes) / V::kMostItemBytes;
     static constexpr int kWarpBytes = kStagingBytes + kDepth * V::kMostItemBytes;
 };
 
@@ -57,13 +57,16 @@ struct Fetcher {
 
     __device__ __forceinline__ void fetch(const Matrix& w, uint32_t slot, int warp, int lane) {
         if (first < end) {
-            const uint32_t own = tile, number = (own / kStripTiles * w.chunks + chunk) * kStripTiles + own % kStripTiles;
-            const char* from = w.items + static_cast<uint64_t>(number) * static_cast<uint32_t>(w.item_bytes) + 16 * lane;
+            const uint32_t own = tile,
+                           number = (own / kStripTiles * w.chunks + chunk) * kStripTiles + own % kStripTiles;
+            const char* from =
+                w.items + static_cast<uint64_t>(number) * static_cast<uint32_t>(w.item_bytes) + 16 * lane;
 #pragma unroll
             for (int done = 0; done < V::kCodeBytes; done += 512) copy_async(slot + 16 * lane + done, from + done);
-            if (V::kCodeBytes + 16 * lane < w.item_bytes) copy_async(slot + 16 * lane + V::kCodeBytes, from + V::kCodeBytes);
-            if (++tile == min(first + kPassTiles, end)) {
-                if ((chunk += S::kWarps) >= w.chunks) chunk = warp, first += kPassTiles;
+            if (V::kCodeBytes + 16 * lane < w.item_bytes)
+                copy_async(slot + 16 * lane + V::kCodeBytes, from + V::kCodeBytes);
+            if (++tile == min(first + S::kPassTiles, end)) {
+                if ((chunk += S::kWarps) >= w.chunks) chunk = warp, first += S::kPassTiles;
                 tile = first;
             }
         }
@@ -71,38 +74,56 @@ struct Fetcher {
     }
 };
 
-// A chunk of x on its way from memory. Half a warp reads each row.
+// A warp's next chunk of x, on its way in registers. Half a warp reads each row. Asynchronous copies
+// would be slower: they complete in order, so waiting for x would drain the ring.
 template <typename S>
 struct Inputs {
-    uint4 parts[S::kRows / 2];
+    uint4 parts[S::kRows / 2];  // when gathering, the places of four inputs instead
 
-    __device__ __forceinline__ void load(const Product& p, int chunk, int lane) {
-        const int input = chunk * kChunk + lane % 16 * 8;
+    __device__ __forceinline__ void request(const Product& p, int chunk, int lane) {
+        if constexpr (S::kGathers) {
+            const int input = chunk * kChunk + 4 * lane;
+            parts[0] = input < p.width ? __ldg(reinterpret_cast<const uint4*>(p.order + input)) : uint4{~0u};
+        } else {
+            const int input = chunk * kChunk + lane % 16 * 8, row = blockIdx.y * S::kRows + lane / 16;
+            const int rows_left = input < p.width ? p.rows - row : 0;
+            const uint16_t* from = static_cast<const uint16_t*>(p.x) + row * p.x_stride + input;
 #pragma unroll
-        for (int i = 0; i < S::kRows / 2; ++i) {
-            const int row = blockIdx.y * S::kRows + 2 * i + lane / 16;
-            const uint4* from = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(p.x) + row * p.x_stride + input);
-            parts[i] = row < p.rows && input < p.width ? __ldcg(from) : uint4{};
+            for (int i = 0; i < S::kRows / 2; ++i, from += 2 * p.x_stride)
+                parts[i] = 2 * i < rows_left ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
         }
     }
 
-    __device__ __forceinline__ void to_operands(char* staging, int lane, uint32_t (&b)[S::kOctets][16]) const {
+    __device__ __forceinline__ void receive(const Product& p, const uint16_t* whole, char* staging, int lane,
+                                            uint32_t (&b)[S::kOctets][16]) const {
+        if constexpr (S::kGathers) {
+            const uint4 at = parts[0];
+            for (int row = 0; row < p.rows; ++row, whole += p.width)
+                *reinterpret_cast<uint2*>(staging + row * kRowBytes + 8 * lane) =
+                    at.x == ~0u
+                        ? uint2{}
+                        : uint2{whole[at.x] | uint32_t{whole[at.y]} << 16, whole[at.z] | uint32_t{whole[at.w]} << 16};
+        } else {
 #pragma unroll
-        for (int i = 0; i < S::kRows / 2; ++i)
-            *reinterpret_cast<uint4*>(staging + (2 * i + lane / 16) * kRowBytes + lane % 16 * 16) = parts[i];
+            for (int i = 0; i < S::kRows / 2; ++i)
+                *reinterpret_cast<uint4*>(staging + (2 * i + lane / 16) * kRowBytes + lane % 16 * 16) = parts[i];
+        }
         __syncwarp();
 #pragma unroll
         for (int octet = 0; octet < S::kOctets; ++octet)
 #pragma unroll
             for (int i = 0; i < 4; ++i)
-                load_matrices(b[octet] + 4 * i, shared_address(staging) + (8 * octet + lane % 8) % S::kRows * kRowBytes + 64 * i + lane / 8 * 16);
+                load_matrices(
+                    b[octet] + 4 * i,
+                    shared_address(staging) + (8 * octet + lane % 8) % S::kRows * kRowBytes + 64 * i + lane / 8 * 16);
     }
 };
 
 // Scales are applied to each group's sums, which costs less than applying them to its weights.
 template <typename V, int kOctets>
-__device__ __forceinline__ void multiply(const Matrix& w, const Codes<V::kBits>& codes, const Group<V> (&groups)[Group<V>::kCount],
-                                         const uint32_t (&b)[kOctets][16], float (&sums)[kOctets][4]) {
+__device__ __forceinline__ void multiply(const Matrix& w, const Codes<V::kBits>& codes,
+                                         const Group<V> (&groups)[Group<V>::kCount], const uint32_t (&b)[kOctets][16],
+                                         float (&sums)[kOctets][4]) {
 #pragma unroll
     for (int number = 0; number < Group<V>::kCount; ++number) {
         float own[kOctets][4] = {};
@@ -115,19 +136,21 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Codes<V::kBits>&
         }
         const float2 scales = groups[number].scales(w);
 #pragma unroll
-        for (int i = 0; i < 4 * kOctets; ++i) sums[i / 4][i % 4] += own[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
+        for (int i = 0; i < 4 * kOctets; ++i)
+            sums[i / 4][i % 4] += own[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
     }
 }
 
 // Adds up the warps' sums, always in the same order.
 template <typename V, typename S>
-__device__ __forceinline__ void finish_pass(const Product& p, char* shared, const float (&sums)[kPassTiles][S::kOctets][4], int first, int count) {
+__device__ __forceinline__ void finish_pass(const Product& p, char* shared,
+                                            const float (&sums)[S::kPassTiles][S::kOctets][4], int first, int count) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const auto place = [&](int owner, int row, int pair) {
         return reinterpret_cast<float2*>(shared + owner * S::kWarpBytes + row * kRowBytes) + pair;
     };
 #pragma unroll
-    for (int tile = 0; tile < kPassTiles; ++tile)
+    for (int tile = 0; tile < S::kPassTiles; ++tile)
 #pragma unroll
         for (int i = 0; i < 2 * S::kOctets; ++i)
             if (const int row = i / 2 * 8 + lane % 4 * 2 + i % 2; row < S::kRows)
@@ -136,7 +159,7 @@ __device__ __forceinline__ void finish_pass(const Product& p, char* shared, cons
     for (int row = warp; row < S::kRows && lane < 8 * count; row += S::kWarps) {
         const int output = first * kTile + 2 * lane;
         float2 total = bias_of(p.w, output);
-#pragma unroll
+#pragma unroll 8
         for (int owner = 0; owner < S::kWarps; ++owner) {
             const float2 part = *place(owner, row, lane);
             total.x += part.x, total.y += part.y;
@@ -146,34 +169,49 @@ __device__ __forceinline__ void finish_pass(const Product& p, char* shared, cons
 }
 
 template <typename V, typename S>
-__global__ void __launch_bounds__(32 * S::kWarps, 2) stream_kernel(const __grid_constant__ Product p, int tiles_each, int blocks_with_more) {
+__global__ void __maxnreg__(S::kRegisters)
+    stream_kernel(const __grid_constant__ Product p, int tiles_each, int blocks_with_more) {
     extern __shared__ uint4 memory[];
     allow_next_kernel();
     const Matrix& w = p.w;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, block = blockIdx.x;
-    const int begin = block * tiles_each + min(block, blocks_with_more), end = begin + tiles_each + (block < blocks_with_more);
+    const int begin = block * tiles_each + min(block, blocks_with_more),
+              end = begin + tiles_each + (block < blocks_with_more);
     char* const shared = reinterpret_cast<char*>(memory);
     char* const staging = shared + warp * S::kWarpBytes;
     char* const ring = staging + S::kStagingBytes;
 
     Fetcher<V, S> fetcher{warp < w.chunks ? begin : end, end, begin, warp};
 #pragma unroll 1
-    for (int slot = 0; slot < S::kDepth; ++slot) fetcher.fetch(w, shared_address(ring) + slot * V::kMostItemBytes, warp, lane);
-    await_previous_kernel();
-
+    for (int slot = 0; slot < S::kDepth; ++slot)
+        fetcher.fetch(w, shared_address(ring) + slot * V::kMostItemBytes, warp, lane);
     Inputs<S> next;
-    next.load(p, warp, lane);
+    uint4* const whole = memory + S::kWarps * S::kWarpBytes / sizeof(uint4);  // all of x, to gather from
+    if constexpr (S::kGathers) {
+        next.request(p, warp, lane);
+        await_previous_kernel();
+        for (int row = 0; row < p.rows; ++row)
+#pragma unroll 4
+            for (int i = threadIdx.x; i < p.width / 8; i += 32 * S::kWarps)
+                whole[row * (p.width / 8) + i] = __ldcg(static_cast<const uint4*>(p.x) + row * (p.x_stride / 8) + i);
+        __syncthreads();
+    } else {
+        await_previous_kernel();
+        next.request(p, warp, lane);
+    }
+
     int slot = 0;
-    for (int first = begin; first < end; first += kPassTiles) {
-        const int count = min(kPassTiles, end - first);
-        float sums[kPassTiles][S::kOctets][4] = {};
+    for (int first = begin; first < end; first += S::kPassTiles) {
+        const int count = min(S::kPassTiles, end - first);
+        float sums[S::kPassTiles][S::kOctets][4] = {};
         if (first > begin) __syncthreads();  // the last pass's sums have been read
         for (int chunk = warp; chunk < w.chunks; chunk += S::kWarps) {
             uint32_t b[S::kOctets][16];
-            next.to_operands(staging, lane, b);
-            if (chunk + S::kWarps < w.chunks || first + kPassTiles < end) next.load(p, chunk + S::kWarps < w.chunks ? chunk + S::kWarps : warp, lane);
+            next.receive(p, reinterpret_cast<const uint16_t*>(whole), staging, lane, b);
+            const bool is_last = chunk + S::kWarps >= w.chunks;
+            if (!is_last || first + S::kPassTiles < end) next.request(p, is_last ? warp : chunk + S::kWarps, lane);
 #pragma unroll
-            for (int tile = 0; tile < kPassTiles; ++tile) {
+            for (int tile = 0; tile < S::kPassTiles; ++tile) {
                 if (tile >= count) break;
                 const char* item = ring + slot * V::kMostItemBytes;
                 Codes<V::kBits> codes;
@@ -193,11 +231,12 @@ __global__ void __launch_bounds__(32 * S::kWarps, 2) stream_kernel(const __grid_
     }
 }
 
-template <typename V, int kRows>
+template <typename V, int kRows, bool kGathers = false>
 void launch_streaming(const Product& p, int blocks, void* stream) {
-    using S = Streaming<V, kRows>;
+    using S = Streaming<V, kRows, kGathers>;
     const int tiles = (p.w.outputs + kTile - 1) / kTile;
-    const Shape shape{dim3(blocks, (p.rows + kRows - 1) / kRows), 32 * S::kWarps, S::kWarps * S::kWarpBytes};
+    const Shape shape{dim3(blocks, (p.rows + kRows - 1) / kRows), 32 * S::kWarps,
+                      S::kWarps * S::kWarpBytes + kGathers * 2 * p.rows * p.width};
     launch<stream_kernel<V, S>>(shape, stream, p, tiles / blocks, tiles % blocks);
 }
 
@@ -206,7 +245,8 @@ void launch_streaming(const Product& p, int blocks, void* stream) {
 void stream_product(const Product& p, int rows_at_once, int blocks, void* stream) {
     with_variant(p, [&](auto variant) {
         using V = decltype(variant);
-        if (rows_at_once == 2) launch_streaming<V, 2>(p, blocks, stream);
+        if (p.order) launch_streaming<V, 2, true>(p, blocks, stream);
+        else if (rows_at_once == 2) launch_streaming<V, 2>(p, blocks, stream);
         else if (rows_at_once == 8) launch_streaming<V, 8>(p, blocks, stream);
         else launch_streaming<V, 16>(p, blocks, stream);
     });

@@ -6,43 +6,63 @@
 namespace machete {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kFewThreads = 128;
+constexpr int kOctetsEach = 2;
 
-// A thread moves two neighbouring values of each of its rows. It reads their places before it waits for x.
-__global__ void __launch_bounds__(kThreads) gather_kernel(const uint16_t* from, int64_t row_stride, int64_t step, const int* order,
-                                                          int inputs, uint32_t* to, int rows, int width) {
+// A thread moves eight neighbouring outputs of each of its rows, and reads their places before it waits for x.
+// A block is small enough to stand beside two of the product's, so that it does not unbalance them.
+__global__ void __maxnreg__(32) gather_kernel(const uint16_t* from, int64_t row_stride, int64_t step, const int* order,
+                                              int inputs, uint4* to, int rows, int width) {
     allow_next_kernel();
-    const int pair = blockIdx.x * kThreads + threadIdx.x;
-    int64_t places[2];
-    for (int i = 0; i < 2; ++i) places[i] = 2 * pair + i >= inputs ? -1 : (order ? order[2 * pair + i] : 2 * pair + i) * step;
+    const int octet = blockIdx.x * kFewThreads + threadIdx.x;
+    int places[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) places[i] = 8 * octet + i >= inputs ? -1 : order ? order[8 * octet + i] : 8 * octet + i;
     await_previous_kernel();
-    if (2 * pair >= width) return;
-#pragma unroll 4
+    if (8 * octet >= width) return;
+#pragma unroll 1
     for (int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
-        const uint16_t* own = from + row * row_stride;
-        to[row * (width / 2) + pair] = (places[0] < 0 ? 0 : own[places[0]]) | (places[1] < 0 ? 0 : uint32_t{own[places[1]]} << 16);
+        uint16_t values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = places[i] < 0 ? 0 : from[row * row_stride + places[i] * step];
+        to[row * (width / 8) + octet] = bits_as<uint4>(values);
     }
 }
 
-// For many rows, scattered reads would be bound by the cache's tags, so a block goes through shared memory.
-__global__ void __launch_bounds__(kThreads) gather_row_kernel(const uint4* from, int64_t row_stride, const int4* order, uint2* to, int width) {
-    extern __shared__ uint4 row[];
+// For many rows, scattered reads would be bound by the cache's tags, so a block takes its row through shared memory.
+__global__ void __launch_bounds__(1024)
+    gather_row_kernel(const uint4* from, int64_t row_stride, const int4* order, uint4* to, int rows, int octets) {
+    extern __shared__ uint4 own_row[];
     allow_next_kernel();
+    const int first = blockIdx.x * kOctetsEach * blockDim.x + threadIdx.x;
+    int4 places[kOctetsEach][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kOctetsEach; ++i)
+        places[i / 2][i % 2] = order[2 * min(first + i / 2 * int(blockDim.x), octets - 1) + i % 2];
     await_previous_kernel();
-#pragma unroll 4
-    for (int i = threadIdx.x; i < width / 8; i += kThreads) row[i] = __ldcg(from + blockIdx.x * (row_stride / 8) + i);
-    __syncthreads();
-    const uint16_t* values = reinterpret_cast<const uint16_t*>(row);
-#pragma unroll 4
-    for (int i = threadIdx.x; i < width / 4; i += kThreads) {
-        const int4 at = order[i];
-        to[static_cast<int64_t>(blockIdx.x) * (width / 4) + i] = {values[at.x] | uint32_t{values[at.y]} << 16, values[at.z] | uint32_t{values[at.w]} << 16};
+    const uint16_t* values = reinterpret_cast<const uint16_t*>(own_row);
+    const auto pair = [&](int low, int high) { return values[low] | uint32_t{values[high]} << 16; };
+    for (int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
+        for (int i = threadIdx.x; i < octets; i += blockDim.x)
+            copy_async(shared_address(own_row + i), from + row * (row_stride / 8) + i);
+        commit_copies();
+        await_copies<0>();
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < kOctetsEach; ++i) {
+            const auto& [low, high] = places[i];
+            if (const int octet = first + i * blockDim.x; octet < octets)
+                to[row * octets + octet] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y),
+                                            pair(high.z, high.w)};
+        }
+        __syncthreads();
     }
 }
 
 // A warp expands an item.
 template <typename V>
-__global__ void __launch_bounds__(32 * kStripTiles) dequantize_kernel(const __grid_constant__ Matrix w, void* to, int type) {
+__global__ void __launch_bounds__(32 * kStripTiles)
+    dequantize_kernel(const __grid_constant__ Matrix w, void* to, int type) {
     await_previous_kernel();
     const int tile = threadIdx.x / 32, lane = threadIdx.x % 32;
     const char* item = w.items + (static_cast<int64_t>(blockIdx.x) * kStripTiles + tile) * w.item_bytes;
@@ -60,7 +80,8 @@ __global__ void __launch_bounds__(32 * kStripTiles) dequantize_kernel(const __gr
             if (output + i % 2 >= w.outputs) continue;
             const float scale = i % 2 ? group.scales(w).y : group.scales(w).x;
             const float2 values = {__low2float(pairs[i]) * scale, __high2float(pairs[i]) * scale};
-            const int64_t place = ((output + i % 2) * w.chunks + blockIdx.x % w.chunks) * (kChunk / 2) + 8 * step + i / 2 * 4 + lane % 4;
+            const int64_t place =
+                ((output + i % 2) * w.chunks + blockIdx.x % w.chunks) * (kChunk / 2) + 8 * step + i / 2 * 4 + lane % 4;
             if (type == 0) static_cast<half2*>(to)[place] = rounded<half>(values.x, values.y);
             else if (type == 1) static_cast<nv_bfloat162*>(to)[place] = rounded<nv_bfloat16>(values.x, values.y);
             else static_cast<float2*>(to)[place] = values;
@@ -70,16 +91,23 @@ __global__ void __launch_bounds__(32 * kStripTiles) dequantize_kernel(const __gr
 
 }  // namespace
 
-void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows, int width, void* stream) {
-    const bool aligned = step == 1 && inputs == width && row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(from) % 16 == 0;
-    if (order && aligned && rows > 32 && 2 * width <= 96 << 10) {
-        launch<gather_row_kernel>({dim3(rows), kThreads, 2 * width}, stream, static_cast<const uint4*>(from), row_stride,
-                                  reinterpret_cast<const int4*>(order), static_cast<uint2*>(to), width);
+void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows,
+            int width, void* stream) {
+    const bool aligned =
+        step == 1 && inputs == width && row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(from) % 16 == 0;
+    const int octets = width / 8;
+    if (order && aligned && rows > 16 && 2 * width <= 96 << 10) {
+        const int threads = rows > 128 && octets > 512 ? 1024 : 256,
+                  across = (octets - 1) / (kOctetsEach * threads) + 1;
+        launch<gather_row_kernel>({dim3(across, std::min(rows, 1024)), threads, 2 * width}, stream,
+                                  static_cast<const uint4*>(from), row_stride, reinterpret_cast<const int4*>(order),
+                                  static_cast<uint4*>(to), rows, octets);
         return;
     }
-    const int across = (width / 2 + kThreads - 1) / kThreads;
-    launch<gather_kernel>({dim3(across, std::min(rows, rows > 32 ? 256 : std::max(128 / across, 1))), kThreads}, stream, static_cast<const uint16_t*>(from), row_stride, step, order,
-                          inputs, static_cast<uint32_t*>(to), rows, width);
+    const int across = (octets - 1) / kFewThreads + 1,
+              down = std::min(rows, rows > 16 ? 1024 : std::max(128 / across, 1));
+    launch<gather_kernel>({dim3(across, down), kFewThreads}, stream, static_cast<const uint16_t*>(from), row_stride,
+                          step, order, inputs, static_cast<uint4*>(to), rows, width);
 }
 
 void dequantize(const Matrix& w, void* to, int type, void* stream) {
@@ -98,7 +126,8 @@ std::string unavailable_reason() {
     cudaFuncAttributes facts;
     const cudaError_t status = cudaFuncGetAttributes(&facts, gather_kernel);
     cudaGetLastError();
-    return status == cudaSuccess ? "" : std::string("this build cannot run on the GPU (") + cudaGetErrorString(status) + ")";
+    return status == cudaSuccess ? ""
+                                 : std::string("this build cannot run on the GPU (") + cudaGetErrorString(status) + ")";
 }
 
 }  // namespace machete

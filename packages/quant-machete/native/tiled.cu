@@ -16,6 +16,7 @@ namespace {
 constexpr int kStrip = kTile * kStripTiles;
 constexpr int kMostStages = 16;
 constexpr int kMostSplit = 8;
+constexpr int kParcelBytes = 32 * sizeof(float4);
 constexpr int kBand = 16;  // row tiles that run together, so that their part of x stays in L2
 
 template <int kRowCount, int kStripsEach>
@@ -27,6 +28,7 @@ struct Tile {
     static constexpr bool kTakesRegisters = kOwnStrips * kSums > 64;  // from a whole producing warpgroup
     static constexpr int kThreads = kConsumers + (kTakesRegisters ? 128 : 32);
     static constexpr int kResident = kRows <= 64 ? 2 : 1;
+    static constexpr int kParcels = kSums / 4 * kConsumers / 32;
     static constexpr int kInputBytes = kRows * kChunk * 2;
 };
 
@@ -53,14 +55,16 @@ struct Ring {
 };
 
 template <typename Shape>
-__device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, const Work& work, Ring ring, int2 depth) {
+__device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, const Work& work, Ring ring,
+                                        int2 depth) {
     const int strip_bytes = kStripTiles * w.item_bytes, last_strip = (w.outputs - 1) / kStrip;
     const auto copy_items = [&](int stage, int2 place, int chunk) {
         barrier_expect(ring.full(stage), Shape::kInputBytes + Shape::kStrips * strip_bytes);
 #pragma unroll
         for (int i = 0; i < Shape::kStrips; ++i) {
             const int64_t number = min(place.y * Shape::kStrips + i, last_strip) * w.chunks + chunk;
-            copy_bulk(ring.items + (stage * Shape::kStrips + i) * strip_bytes, w.items + number * strip_bytes, strip_bytes, ring.full(stage));
+            copy_bulk(ring.items + (stage * Shape::kStrips + i) * strip_bytes, w.items + number * strip_bytes,
+                      strip_bytes, ring.full(stage));
         }
     };
     int tile = blockIdx.x / work.split, ahead = min(work.stages, depth.y - depth.x);
@@ -80,8 +84,8 @@ __device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, c
             }
 #pragma unroll
             for (int side = 0; side < 2; ++side)
-                copy_box(ring.inputs + ring.stage * Shape::kInputBytes + side * Shape::kInputBytes / 2, x, chunk * kChunk + side * 64,
-                         place.x * Shape::kRows, ring.full(ring.stage));
+                copy_box(ring.inputs + ring.stage * Shape::kInputBytes + side * Shape::kInputBytes / 2, x,
+                         chunk * kChunk + side * 64, place.x * Shape::kRows, ring.full(ring.stage));
         }
         if ((tile += gridDim.x / work.split) >= work.tiles()) return;
         place = work.place(tile);
@@ -89,8 +93,8 @@ __device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, c
 }
 
 template <typename V, typename Shape>
-__device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring& ring, const char* own_items, int chunks,
-                                         float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
+__device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring& ring, const char* own_items,
+                                         int chunks, float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
     using T = typename V::T;
     using G = Group<V>;
     const int lane = threadIdx.x % 32, strip_bytes = kStripTiles * w.item_bytes;
@@ -124,12 +128,14 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring
                 Pair<T> pairs[4];
                 group.expand(codes[strip], 4 * side + step, pairs);
 #pragma unroll
-                for (int i = 0; i < 4; ++i) a[step][i] = bits_as<uint32_t>(__hmul2(pairs[i], i % 2 ? both_high(scales) : both_low(scales)));
+                for (int i = 0; i < 4; ++i)
+                    a[step][i] = bits_as<uint32_t>(__hmul2(pairs[i], i % 2 ? both_high(scales) : both_low(scales)));
             }
             pin(a);
             begin_products();
 #pragma unroll
-            for (int step = 0; step < 4; ++step) wgmma<T>(sums[strip], a[step], rows + (side * Shape::kInputBytes / 2 + 32 * step) / 16);
+            for (int step = 0; step < 4; ++step)
+                wgmma<T>(sums[strip], a[step], rows + (side * Shape::kInputBytes / 2 + 32 * step) / 16);
             commit_products();
             await_products<1>();
             if (batch == 0) {
@@ -147,20 +153,24 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring
 
 // A thread's sums come in fours: two rows of two outputs. The next four lie eight rows on.
 template <typename T, typename Shape>
-__device__ __forceinline__ void store_tile(const Product& p, int row, int output, const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
+__device__ __forceinline__ void store_tile(const Product& p, int row, int output,
+                                           const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
 #pragma unroll
     for (int strip = 0; strip < Shape::kOwnStrips; ++strip, output += kStrip) {
         const float2 bias = bias_of(p.w, output);
-        const float(&own)[Shape::kSums] = sums[strip];
+        const float (&own)[Shape::kSums] = sums[strip];
         const int rows_left = output < p.w.outputs ? p.rows - row : 0, stride = p.w.outputs;
         const auto store_with = [&](auto store) {
             T* to = static_cast<T*>(p.y) + static_cast<int64_t>(row) * stride + output;
 #pragma unroll
             for (int i = 0; i < Shape::kSums / 2; to += (i % 2 ? 7 : 1) * stride, ++i)
-                store(i / 2 * 8 + i % 2 < rows_left, to, rounded<T>(own[i / 2 * 4 + i % 2] + bias.x, own[i / 2 * 4 + i % 2 + 2] + bias.y));
+                store(i / 2 * 8 + i % 2 < rows_left, to,
+                      rounded<T>(own[i / 2 * 4 + i % 2] + bias.x, own[i / 2 * 4 + i % 2 + 2] + bias.y));
         };
         if (stride % 2 == 0) {
-            store_with([](bool inside, T* to, Pair<T> pair) { if (inside) *reinterpret_cast<Pair<T>*>(to) = pair; });
+            store_with([](bool inside, T* to, Pair<T> pair) {
+                if (inside) *reinterpret_cast<Pair<T>*>(to) = pair;
+            });
         } else {
             store_with([&](bool inside, T* to, Pair<T> pair) {
                 if (inside) to[0] = pair.x;
@@ -170,59 +180,67 @@ __device__ __forceinline__ void store_tile(const Product& p, int row, int output
     }
 }
 
-// Every block of the cluster lays its sums over its stages, and then adds up and stores its share of them.
+// A parcel is one four from each lane of a warp. The cluster's blocks take turns at owning parcels. Each
+// sends its parcels to their owners' inboxes, and then adds up and stores those that it owns.
 template <typename T, typename Shape>
-__device__ __forceinline__ void store_split_tile(const Product& p, int split, char* shared, int row, int output,
-                                                 const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
-    constexpr int kFours = Shape::kSums / 4;
-    float4* const own = reinterpret_cast<float4*>(shared) + threadIdx.x;
-    sync_some_threads<Shape::kConsumers>();
+__device__ __forceinline__ void store_split_tile(const Product& p, int split, int rank, const float4* inbox,
+                                                 uint32_t barrier, int row, int first_output,
+                                                 const float (&sums)[Shape::kSums]) {
+    constexpr int kWarps = Shape::kConsumers / 32;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, reciprocal = 65535 / split + 1;
+    cluster_await();
 #pragma unroll
-    for (int i = 0; i < Shape::kOwnStrips * kFours; ++i) {
-        const float* four = sums[i / kFours] + i % kFours * 4;
-        own[i * Shape::kConsumers] = {four[0], four[1], four[2], four[3]};
+    for (int four = 0; four < Shape::kSums / 4; ++four) {
+        const int parcel = four * kWarps + warp, slot = parcel * reciprocal >> 16;
+        send_to_block(parcel - slot * split, shared_address(inbox + (slot * split + rank) * 32 + lane), barrier,
+                      sums + 4 * four);
     }
-    sync_cluster();
-#pragma unroll 2
-    for (int i = (blockIdx.x + threadIdx.x / 32) % split; i < Shape::kOwnStrips * kFours; i += split) {
-        const int own_row = row + i % kFours * 8, own_output = output + i / kFours * kStrip;
-        float4 parts[kMostSplit];
-#pragma unroll
-        for (int rank = 0; rank < kMostSplit; ++rank)
-            parts[rank] = rank < split ? load_from_block(shared_address(own + i * Shape::kConsumers), rank) : float4{};
-        const float2 bias = bias_of(p.w, own_output);
+    barrier_await(barrier, 0);
+    for (int slot = warp; slot * split + rank < Shape::kParcels; slot += kWarps) {
+        const int parcel = slot * split + rank, output = first_output + parcel % kWarps * kTile + lane / 4 * 2;
+        const float2 bias = bias_of(p.w, output);
         float4 total = {bias.x, bias.x, bias.y, bias.y};
-#pragma unroll
-        for (const float4& part : parts) total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
-        store_outputs<T>(p, own_row, own_output, total.x, total.z);
-        store_outputs<T>(p, own_row + 1, own_output, total.y, total.w);
+        for (int sender = 0; sender < split; ++sender) {
+            const float4 part = inbox[(slot * split + sender) * 32 + lane];
+            total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+        }
+        store_outputs<T>(p, row + parcel / kWarps * 8, output, total.x, total.z);
+        store_outputs<T>(p, row + parcel / kWarps * 8 + 1, output, total.y, total.w);
     }
-    sync_cluster();  // a block's memory goes with it
 }
 
 template <typename V, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
-tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap x, const __grid_constant__ Work work) {
+    tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap x,
+                 const __grid_constant__ Work work) {
     extern __shared__ uint4 memory[];
-    __shared__ uint64_t barriers[2 * kMostStages];
+    __shared__ uint64_t barriers[2 * kMostStages + 1];
     allow_next_kernel();
     char* const shared = reinterpret_cast<char*>(memory) + (-shared_address(memory) & 1023);  // as the swizzle needs
     char* const items = shared + work.stages * Shape::kInputBytes;
     Ring ring{shared_address(shared), shared_address(items), shared_address(barriers)};
+    const int rank = blockIdx.x % work.split, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const uint32_t inbox_barrier = ring.full(kMostStages);
+    if (threadIdx.x == 32 && work.split > 1) {
+        barrier_init(inbox_barrier, 1);
+        barrier_expect(inbox_barrier,
+                       (Shape::kParcels - rank + work.split - 1) / work.split * work.split * kParcelBytes);
+        publish_barriers();
+    }
     if (threadIdx.x < work.stages) {
         barrier_init(ring.full(threadIdx.x), 1);
         barrier_init(ring.empty(threadIdx.x), Shape::kConsumers / 32);
         publish_barriers();
     }
     __syncthreads();
-    const int rank = blockIdx.x % work.split, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    if (work.split > 1) cluster_arrive();
     const int2 depth = {p.w.chunks * rank / work.split, p.w.chunks * (rank + 1) / work.split};
 
     if (warp >= Shape::kConsumers / 32) {
         if constexpr (Shape::kTakesRegisters) give_registers<56>();
         if (threadIdx.x == Shape::kConsumers) produce<Shape>(p.w, x, work, ring, depth);
         __syncwarp();
-        if (work.split > 1) sync_cluster(), sync_cluster();
+        if (work.split > 1) cluster_await();
     } else {
         if constexpr (Shape::kTakesRegisters) take_registers<224>();
         const int first_tile = warp / 4 * Shape::kOwnStrips * kStripTiles + warp % 4;
@@ -231,10 +249,16 @@ tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensor
             float sums[Shape::kOwnStrips][Shape::kSums] = {};
             const int2 place = work.place(tile);
             const int row = place.x * Shape::kRows + lane % 4 * 2;
-            const int output = place.y * Shape::kStrips * kStrip + first_tile * kTile + lane / 4 * 2;
+            const int first_output = place.y * Shape::kStrips * kStrip;
             multiply<V, Shape>(p.w, work, ring, items + first_tile * p.w.item_bytes, depth.y - depth.x, sums);
-            if (work.split == 1) store_tile<typename V::T, Shape>(p, row, output, sums);
-            else store_split_tile<typename V::T, Shape>(p, work.split, shared, row, output, sums);
+            if (Shape::kOwnStrips > 1 || work.split == 1) {
+                store_tile<typename V::T, Shape>(p, row, first_output + first_tile * kTile + lane / 4 * 2, sums);
+            } else {
+                const auto* inbox = reinterpret_cast<const float4*>(items + work.stages * Shape::kStrips * kStripTiles *
+                                                                                p.w.item_bytes);
+                store_split_tile<typename V::T, Shape>(p, work.split, rank, inbox, inbox_barrier, row, first_output,
+                                                       sums[0]);
+            }
         }
     }
 }
@@ -242,7 +266,8 @@ tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensor
 CUtensorMap map_of_inputs(const Product& p, int rows) {
     static const auto encode = [] {
         void* function = nullptr;
-        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "finding the driver");
+        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+              "finding the driver");
         if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
         return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
     }();
@@ -251,8 +276,9 @@ CUtensorMap map_of_inputs(const Product& p, int rows) {
     const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows)}, steps[] = {1, 1};
     CUtensorMap map;
     const auto attempt = [&] {
-        return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), sizes, strides, box, steps,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult status = attempt();
     if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until it makes a runtime call
@@ -261,7 +287,8 @@ CUtensorMap map_of_inputs(const Product& p, int rows) {
         check(cudaSetDevice(device), "entering the device");
         status = attempt();
     }
-    if (status != CUDA_SUCCESS) throw std::runtime_error("the driver refuses the input's layout, with error " + std::to_string(status));
+    if (status != CUDA_SUCCESS)
+        throw std::runtime_error("the driver refuses the input's layout, with error " + std::to_string(status));
     return map;
 }
 
@@ -270,11 +297,13 @@ bool launch_if_asked(const Product& p, const Tiling& t, void* stream) {
     if (t.rows != Tiles::kRows || t.outputs != Tiles::kStrips * kStrip) return false;
     const Work work{(p.rows + t.rows - 1) / t.rows, (p.w.outputs + t.outputs - 1) / t.outputs, t.split, t.stages};
     const int tiles = work.row_tiles * work.output_tiles;
-    const bool covers = t.split > 1 ? t.blocks == tiles * t.split : t.blocks <= tiles;
-    if (!covers || t.split < 1 || t.split > std::min(kMostSplit, p.w.chunks) || t.stages < 2 || t.stages > kMostStages) return false;
+    const bool covers = t.split > 1 ? Tiles::kOwnStrips == 1 && t.blocks == tiles * t.split : t.blocks <= tiles;
+    if (!covers || t.split < 1 || t.split > std::min(kMostSplit, p.w.chunks) || t.stages < 2 || t.stages > kMostStages)
+        return false;
     const int ring_bytes = t.stages * (Tiles::kInputBytes + Tiles::kStrips * kStripTiles * p.w.item_bytes);
-    const int shared_bytes = 1024 + std::max(ring_bytes, t.split > 1 ? 4 * t.rows * t.outputs : 0);
-    launch<tiled_kernel<V, Tiles>>({dim3(t.blocks), Tiles::kThreads, shared_bytes, t.split}, stream, p, map_of_inputs(p, t.rows), work);
+    const int shared_bytes = 1024 + ring_bytes + (t.split > 1 ? (Tiles::kParcels + t.split) * kParcelBytes : 0);
+    launch<tiled_kernel<V, Tiles>>({dim3(t.blocks), Tiles::kThreads, shared_bytes, t.split}, stream, p,
+                                   map_of_inputs(p, t.rows), work);
     return true;
 }
 
@@ -287,7 +316,8 @@ void launch_one_of(const Product& p, const Tiling& tiling, void* stream) {
 
 void tiled_product(const Product& p, const Tiling& tiling, void* stream) {
     with_variant(p, [&](auto variant) {
-        launch_one_of<decltype(variant), Tile<16, 1>, Tile<32, 1>, Tile<64, 1>, Tile<128, 1>, Tile<128, 2>>(p, tiling, stream);
+        launch_one_of<decltype(variant), Tile<16, 1>, Tile<32, 1>, Tile<64, 1>, Tile<128, 1>, Tile<128, 2>>(p, tiling,
+                                                                                                            stream);
     });
 }
 

@@ -59,25 +59,16 @@ def _product(
     if not x.is_contiguous():
         x = x.reshape(rows, inputs)
         stride, step = x.stride()
-    address = x.data_ptr()
-    if order is not None or step != 1 or stride < inputs or (address | 2 * stride | 2 * inputs) % 16:
+    address, order_address = x.data_ptr(), 0 if order is None else order.data_ptr()
+    unaligned = step != 1 or stride < inputs or (address | 2 * stride | 2 * inputs) % 16
+    if unaligned or (order_address and not _plan.gathers_itself(plan, rows, inputs, gpu)):
         width = -(-inputs // 8) * 8
         gathered = x.new_empty((rows, width))
-        _native.gather(
-            address,
-            stride,
-            step,
-            0 if order is None else order.data_ptr(),
-            inputs,
-            gathered.data_ptr(),
-            rows,
-            width,
-            stream,
-        )
-        address, stride = gathered.data_ptr(), width
-    bias_address, bfloat = 0 if bias is None else bias.data_ptr(), x.dtype is torch.bfloat16
+        _native.gather(address, stride, step, order_address, inputs, gathered.data_ptr(), rows, width, stream)
+        address, stride, order_address = gathered.data_ptr(), width, 0
+    weight = items.data_ptr(), 0 if bias is None else bias.data_ptr(), form
     _native.product(
-        items.data_ptr(), bias_address, form, address, stride, rows, width, bfloat, y.data_ptr(), plan, stream
+        *weight, address, stride, order_address, rows, width, x.dtype is torch.bfloat16, y.data_ptr(), plan, stream
     )
     return y
 

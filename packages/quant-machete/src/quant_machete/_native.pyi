@@ -14,6 +14,7 @@ def product(
     form: Sequence[int],
     x: int,
     x_stride: int,
+    order: int,
     rows: int,
     width: int,
     bfloat: bool,

@@ -9,8 +9,14 @@ from ._layout import CHUNK, TILE
 
 # Microseconds that a multiprocessor takes for one chunk of a tile of (rows, outputs), and for one each of
 # two tiles if two blocks fit on it. Fitted on an H100 to Llama-8B's and Qwen2.5-7B's shapes.
-_CHUNK_TIMES = {(16, 128): (0.46, 0.75), (32, 128): (0.47, 0.76), (64, 128): (0.52, 0.91), (128, 128): (0.70,), (128, 256): (1.30,)}
-_SPLIT_TIME = 3.9
+_CHUNK_TIMES = {
+    (16, 128): (0.46, 0.75),
+    (32, 128): (0.47, 0.76),
+    (64, 128): (0.52, 0.91),
+    (128, 128): (0.70,),
+    (128, 256): (1.30,),
+}
+_SPLIT_TIME = 1.5
 _STORE_TIME = 1e-4  # for each of a tile's sums
 _SHARED_BYTES = 225 << 10
 _MOST_STAGES = 16
@@ -34,6 +40,17 @@ def streaming(rows: int, outputs: int, gpu: Gpu) -> Plan:
     return Plan(2 if rows <= 2 else 8 if rows <= 8 else 16, 0, 1, min(gpu.multiprocessors, _count(outputs, TILE)), 0)
 
 
+def _streaming_time(inputs: int, outputs: int, gpu: Gpu) -> float:
+    """For 9 to 16 rows, on the tilings' scale. Eight warps take turns at the chunks, and read x for each three tiles."""
+    tiles = _count(outputs, TILE * gpu.multiprocessors)
+    return 0.8 + _count(inputs, 8 * CHUNK) * (0.58 * _count(tiles, 3) + 0.33 * tiles)
+
+
+def gathers_itself(plan: Plan, rows: int, inputs: int, gpu: Gpu) -> bool:
+    """Whether the kernel has room for all of x, to read it in activation order."""
+    return rows <= plan.rows == 2 and 2 * rows * inputs <= (32 << 10 if gpu.clusters else 20 << 10)
+
+
 def tilings(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Iterator[tuple[float, Plan]]:
     """Each plan that is worth considering, with its expected time."""
     chunks, sms = _count(inputs, CHUNK), gpu.multiprocessors
@@ -43,12 +60,16 @@ def tilings(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> 
             each = _count(tiles * split, sms)
             # A block that has its multiprocessor to itself takes all the shared memory, so that it stays so.
             together = min(each, len(times))
-            if split > 1 and (tiles > together * clusters or tiles * split > 1.6 * sms):
+            inbox = (4 * height * width + 512 * split) * (split > 1)
+            stages = min((_SHARED_BYTES // together - 2048 - inbox) // stage, _MOST_STAGES)
+            if split > 1 and (tiles > together * clusters or tiles * split > 1.7 * sms or width > 128 or stages < 3):
                 continue
             chunk_time = each // together * times[together - 1] + each % together * times[0]
             time = _count(chunks, split) * chunk_time + each * height * width * _STORE_TIME
-            stages = min((_SHARED_BYTES // together - 2048) // stage, _MOST_STAGES)
-            yield time + _SPLIT_TIME * (split > 1), Plan(height, width, split, min(tiles * split, together * sms), stages)
+            yield (
+                time + _SPLIT_TIME * (split > 1),
+                Plan(height, width, split, min(tiles * split, together * sms), stages),
+            )
 
 
 @functools.lru_cache(4096)
@@ -56,7 +77,7 @@ def plan(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Pla
     """None if the weight is best expanded for a plain product."""
     if not gpu.clusters:
         return streaming(rows, outputs, gpu) if rows <= _MOST_STREAMED_ROWS else None
-    # From 9 rows, reading x again for each pass costs more than wgmma, unless that needs a split to fill the GPU.
-    if rows <= 8 or (rows <= 16 and outputs < 96 * gpu.multiprocessors):
+    if rows <= 8:
         return streaming(rows, outputs, gpu)
-    return min(tilings(rows, inputs, outputs, item_bytes, gpu))[1]
+    time, best = min(tilings(rows, inputs, outputs, item_bytes, gpu))
+    return streaming(rows, outputs, gpu) if rows <= 16 and _streaming_time(inputs, outputs, gpu) < time else best

@@ -114,7 +114,8 @@ class IntegerConfig:
         self._default: Layout | None = None
         with about("the quantization config"):
             for key, what in _UNSUPPORTED.items():
-                if settings.get(key):
+                dense = isinstance(value := settings.get(key), Mapping) and value.get("format") == "dense"
+                if value and not dense:
                     raise QuantError(f"it sets {key}; {what} is not supported")
             if method == COMPRESSED:
                 self._read_groups(settings)
@@ -156,8 +157,8 @@ class IntegerConfig:
                         patterns.append((_pattern(target[3:]), layout))
                     elif "." in target or not target[:1].isupper():
                         self._rules.append((re.compile(f"{re.escape(target)}$"), layout))
-                    else:
-                        self._default = self._default or layout
+                    elif "Embedding" not in target and (target == "Linear" or not self._default):
+                        self._default = layout
         self._rules += patterns
         if self._default is None and len({layout for _, layout in self._rules}) == 1:
             self._default = self._rules[0][1]

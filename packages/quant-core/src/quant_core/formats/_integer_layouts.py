@@ -56,6 +56,9 @@ class _Stored:
             raise QuantError(f"the tensor '{suffix}' is missing")
         return self._tensors[suffix].detach()
 
+    def has(self, suffix: str, dtype: torch.dtype) -> bool:
+        return suffix in self._tensors and self._tensors[suffix].dtype == dtype
+
     def take(self, suffix: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> torch.Tensor:
         tensor, layout = self._get(suffix), self._layout
         if tensor.shape != shape or tensor.dtype not in dtypes:
@@ -123,6 +126,8 @@ def _read_parts(
         scales = stored.take("weight_scale", (n, g), *_FLOATS).T
         if layout.sym and not has_zeros:
             return words, scales, None
+        if stored.has("weight_zero_point", torch.int8):  # early files keep them signed and unpacked
+            return words, scales, stored.take("weight_zero_point", (n, g), torch.int8).T.int() + 2 ** (layout.bits - 1)
         return (
             words,
             scales,
@@ -131,7 +136,7 @@ def _read_parts(
     words = stored.take("qweight", (k, layout.words(n)) if layout.name == AWQ else (layout.words(k), n), layout.word)
     scales, zeros = stored.take("scales", (g, n), *_FLOATS), stored.take("qzeros", (g, layout.words(n)), layout.word)
     if words.is_meta and scales.is_meta:  # only the headers are being checked
-        return words.new_empty((_bits.word_count(k, layout.bits), n), dtype=torch.int32), scales, None
+        return words.new_empty((_bits.word_count(k, layout.bits), n), dtype=torch.int32), scales, scales
     if layout.name == AWQ:
         return _bits.pack(_from_awq(words, n), 4), scales, _from_awq(zeros, n)
     zeros = _v1_offset(zeros.T, layout, n, 1) if layout.name == V1 else zeros.T
@@ -147,6 +152,8 @@ def _checked_zeros(zeros: torch.Tensor | None, layout: Layout) -> torch.Tensor |
     if zeros is None or zeros.is_meta:
         return None if zeros is None or layout.sym else zeros.to(torch.uint8)
     low, high = (int(extreme) - 2 ** (layout.bits - 1) for extreme in zeros.aminmax())
+    if not -(2 ** (layout.bits - 1)) <= low <= high < 2 ** (layout.bits - 1):
+        raise QuantError(f"its zero points do not fit {layout.bits} bits")
     if low == high == 0:
         return None
     if layout.sym and low == high and (other := {(V1, 1): V2, (V2, -1): V1}.get((layout.name, low))):

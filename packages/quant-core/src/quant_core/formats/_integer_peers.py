@@ -43,7 +43,7 @@ def _patterns(layouts: Mapping[str, Layout | None], default: Layout) -> dict[Lay
         if layout == default:
             continue
         whole = vllm_name(name) not in split
-        experts = whole and _EXPERT.fullmatch(name)
+        experts = whole and vllm_name(name).endswith(".experts")
         for spelling in [vllm_name(name)] if experts else {name: 0, vllm_name(name) if whole else name: 0}:
             head, number, tail = [*re.split(r"(?<=\.)(\d+)(?=\.)", spelling, maxsplit=1), "", ""][:3]
             blocks[layout, re.escape(head), re.escape(tail) + (r"(\.|$)" if experts else "$")][number] = None
@@ -129,7 +129,8 @@ def peer_limits(layers: Mapping[str, tuple[Layout, int, int]], plain: Collection
     if ordered:
         notes.append(f"vLLM cannot load groups in activation order ({some(ordered, 1)}). Use static groups for it.")
     if other := [name for name, layout in layouts.items() if not layout.sym or layout.bits not in (4, 8)]:
-        advice = "" if ordered else f" For it, run: quant export MODEL OUT --format {COMPRESSED}"
+        short = any(inputs % max(layout.group_size, 1) for layout, inputs, _ in layers.values())
+        advice = "" if ordered or short else f" For it, run: quant export MODEL OUT --format {COMPRESSED}"
         advice += f" (or {AWQ})" if advice and {layout.bits for layout in layouts.values()} == {4} else ""
         notes.append(f"vLLM loads GPTQ only with symmetric 4 or 8 bits, unlike {some(other, 1)}.{advice}")
     if split := _split_modules({**dict.fromkeys(plain), **layouts}):

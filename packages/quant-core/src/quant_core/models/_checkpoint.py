@@ -61,6 +61,10 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
+        if len(found := list(folder.glob("*.safetensors"))) == 1 and any(
+            (folder / name).exists() for name in _SIDE_CONFIGS
+        ):
+            return found  # AutoGPTQ names it after its settings
         raise QuantError(f"{folder} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -98,7 +102,7 @@ class Checkpoint:
     @functools.cached_property
     def quantization(self) -> dict[str, Any] | None:
         """With what GPTQ's and AWQ's tools keep in a side file, which early ones wrote alone."""
-        found = self.raw_config.get("quantization_config")
+        found = self.raw_config.get("quantization_config") or self.raw_config.get("compression_config")
         if found is not None and not isinstance(found, dict):
             raise QuantError(f"{self.folder / 'config.json'}: quantization_config must be an object")
         side = next((path for name in _SIDE_CONFIGS if (path := self.folder / name).is_file()), None)

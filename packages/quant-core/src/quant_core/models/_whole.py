@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from .._errors import QuantError, first_line
 from . import _internals
-from ._checkpoint import Checkpoint
+from ._checkpoint import INDEX, SINGLE, Checkpoint
 from ._streams import intercepted
 
 
@@ -34,17 +34,21 @@ def growing_attention() -> AbstractContextManager[object]:
 
 
 def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, config: Any = None) -> Any:
+    config = config or checkpoint.config()
+    if (first := checkpoint.tensors.files[0].name) != SINGLE and not (checkpoint.folder / INDEX).exists():
+        config.transformers_weights = first
     try:
         with _internals.quiet():
             model: Any = AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
-                config=config or checkpoint.config(),
+                config=config,
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
             )
     except (RuntimeError, OSError) as error:
         raise QuantError(f"transformers cannot load the model: {first_line(error)}") from error
+    vars(model.config).pop("transformers_weights", None)
     return model.to(device)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -63,7 +64,11 @@ class _Packed:
         return layer
 
     def config(self, quantization: dict[str, Any] | None) -> dict[str, Any]:
-        config = {key: value for key, value in self.checkpoint.raw_config.items() if key != "quantization_config"}
+        config = {
+            key: value
+            for key, value in self.checkpoint.raw_config.items()
+            if key not in ("quantization_config", "compression_config")
+        }
         if self.model.get_output_embeddings() in self.installed.layers.values():
             config = copy.deepcopy(config)
             for section in (config, config.get("text_config") or {}):
@@ -89,6 +94,8 @@ def _floats(packed: _Packed, dtype: torch.dtype) -> _Output:
         matrix, bias = decoded(name, with_values)
         own = {"weight": matrix if names.stores_inputs_first(name) else matrix.T}
         own |= {"bias": bias} if bias is not None and names.has_bias(name) else {}
+        if with_values and bias is not None and "bias" not in own and bias.any():
+            raise QuantError(f"{packed.stored_names[name]} has a bias, and the config gives the plain model none")
         yield {f"{packed.stored_names[name]}.{suffix}": tensor for suffix, tensor in own.items()}
 
     def stacked(owner: str, with_values: bool) -> Iterator[dict[str, torch.Tensor]]:
@@ -160,6 +167,10 @@ def _integers(packed: _Packed, form: str) -> _Output:
         shapes = {packed.stored_names[name]: (layer.in_features, layer.out_features) for name, layer in layers.items()}
         for note in _integer_peers.peer_limits({name: (layouts[name], *shapes[name]) for name in layouts}, plain):
             log.warning(note)
+    if common and common not in (32, 64, 128):
+        log.warning("The layers share only a group size of %d, which other programs' kernels may refuse.", common)
+    if form == COMPRESSED and packed.checkpoint.config().dtype == torch.bfloat16:
+        log.warning("The scales keep their stored type. A program that loads them as bfloat16 rounds them slightly.")
     output.documents = {
         "config.json": packed.config(config),
         **({} if form == COMPRESSED else {"quantize_config.json": config}),
@@ -190,7 +201,9 @@ def export(
     carried = {key: Entry.stored(stored, key) for key in stored.headers if key not in replaced}
     if not is_there:
         check_room(out, sum(entry.nbytes for entry in itertools.chain(carried.values(), output.entries.values())))
-    source = hashlib.sha256(b"".join(checkpoint.digests.values())).hexdigest()
+    source = hashlib.sha256(
+        b"".join([*checkpoint.digests.values(), json.dumps(checkpoint.quantization).encode()])
+    ).hexdigest()
     request = {"version": 1, "source": source, "format": form, "dtype": str(dtype) if form == "float" else None}
     if is_there:
         before = read_json(out / FILE)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._errors import QuantError, about
 from ..models import _internals
@@ -22,11 +23,18 @@ class Installed:
     stored_names: dict[str, str]
     """What the files call each module that they have tensors for."""
     names: Names
+    unused: list[str]
+    """Stored matrices that the model class does not load, such as a vision tower's."""
 
     def plain_linears(self, model: Any) -> tuple[list[str], str | None]:
-        """The stored names of the linears that are not packed, and of the head, packed or not."""
+        """The stored names of all that another program may take for a plain linear, routers too; and of the head."""
         stored = {module: self.stored_names.get(name, name) for name, module in model.named_modules()}
-        return [name for module, name in stored.items() if is_linear(module)], stored.get(model.get_output_embeddings())
+        plain = [
+            name
+            for module, name in stored.items()
+            if not isinstance(module, nn.Embedding) and any(own.ndim > 1 for own in module.parameters(recurse=False))
+        ]
+        return [*plain, *self.unused], stored.get(model.get_output_embeddings())
 
 
 def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapping[str, Any] | None) -> Installed:
@@ -60,10 +68,17 @@ def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapp
             del names.tied[f"{name}.weight"]
             _internals.untie(model, f"{name}.weight")
     names.require_complete(headers, replaced)
-    return Installed(layers, stored_names, names)
+    matrices = [key for key, header in headers.items() if key.endswith(".weight") and header.ndim == 2]
+    return Installed(
+        layers, stored_names, names, [key.removesuffix(".weight") for key in matrices if not names.module_of(key)]
+    )
 
 
 def _layer_for(module: Any, headers: dict[str, torch.Tensor], names: list[str], form: Any) -> PackedLinear:
+    if headers.keys() == {"scales"} and not (module is not None and is_linear(module)):
+        raise QuantError(
+            "it is an activation with scales of its own, as AutoAWQ writes for some models; that is not supported"
+        )
     if module is None or not is_linear(module):
         raise QuantError(
             "it is stored packed, but is not a linear layer of this model; quantized embeddings are not supported"

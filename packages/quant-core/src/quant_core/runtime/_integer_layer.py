@@ -41,6 +41,9 @@ class IntegerLinear(PackedLinear):
         if not self._engine:
             return dict(self.named_buffers(recurse=False))
         written = _integer_layouts.write(self._engine.weight(), self.layout)
+        if self._dtypes.get("weight_zero_point") == torch.int8:
+            signed = self._engine.weight().all_zeros().T.int() - 2 ** (self.bits - 1)
+            written["weight_zero_point"] = signed.contiguous()
         return {suffix: written[suffix].to(dtype) for suffix, dtype in self._dtypes.items()}
 
     def matrix(self) -> torch.Tensor:
