@@ -107,7 +107,7 @@ def test_integer_methods_and_export(quant, home, tmp_path):
     options = ["--method", "GPTQ", "--group-size", 32, "--asym", "--rows", 8, "--override", "o_proj:bits=8,sym=true"]
     assert quant("quantize", home / "in", tmp_path / "gptq", *options)[0] == 0
     assert "gptq_v2 8, group 32" in quant("inspect", tmp_path / "gptq")[1]
-    assert "use compressed-tensors" in quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "awq")[0]
+    assert "awq needs whole groups" in quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "awq")[0]
     assert quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "float", "--dtype", "float32")[0] == 0
     assert len({quant("generate", tmp_path / name, "Why?", "--max-new-tokens", 9) for name in ("gptq", "new")}) == 1
 

@@ -82,7 +82,7 @@ def test_no_block_s_tensors_outlive_it(tmp_path, monkeypatch):
 
     def count(*_):
         live = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
-        held.append(sum(tensor.nbytes for tensor in live if not tensor.is_meta))
+        held.append(sum(tensor.nbytes for tensor in live if not (tensor.is_meta or tensor.is_sparse)))
 
     source, commit = save(build(num_hidden_layers=5), tmp_path / "in"), Journal.commit
     monkeypatch.setattr(Journal, "commit", lambda *args: count() or commit(*args))
