@@ -45,9 +45,14 @@ struct Tiling {
 void tiled_product(const Product& p, const Tiling& tiling, void* stream);
 int resident_clusters(int size);
 
+// `threads` is 0 to read each value from memory. Otherwise a block of so many takes each row through
+// shared memory, which needs an order and aligned rows. `down` blocks share the rows.
+struct Gathering {
+    int threads, down;
+};
 // to[row][i] = from[row][order ? order[i] : i], and zeros from `inputs` up to `width`.
 void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows,
-            int width, void* stream);
+            int width, const Gathering& how, void* stream);
 
 // The weight as [outputs, chunks * 128]. `type` is 0, 1 or 2 for float16, bfloat16 or float32.
 void dequantize(const Matrix& w, void* to, int type, void* stream);

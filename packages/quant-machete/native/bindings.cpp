@@ -31,8 +31,9 @@ NB_MODULE(_native, m) {
     m.attr("architectures") = MACHETE_ARCHITECTURES;
     m.def("unavailable_reason", &machete::unavailable_reason);
     m.def("gather", [](Address from, int64_t row_stride, int64_t step, Address order, int inputs, Address to, int rows,
-                       int width, Address stream) {
-        machete::gather(at(from), row_stride, step, at<int>(order), inputs, at(to), rows, width, at(stream));
+                       int width, const std::array<int, 2>& how, Address stream) {
+        machete::gather(at(from), row_stride, step, at<int>(order), inputs, at(to), rows, width, {how[0], how[1]},
+                        at(stream));
     });
     m.def("dequantize", [](Address items, const Form& form, Address to, int type, Address stream) {
         machete::dequantize(matrix(items, 0, form), at(to), type, at(stream));

@@ -92,22 +92,17 @@ __global__ void __launch_bounds__(32 * kStripTiles)
 }  // namespace
 
 void gather(const void* from, int64_t row_stride, int64_t step, const int* order, int inputs, void* to, int rows,
-            int width, void* stream) {
-    const bool aligned =
-        step == 1 && inputs == width && row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(from) % 16 == 0;
+            int width, const Gathering& how, void* stream) {
     const int octets = width / 8;
-    if (order && aligned && rows > 16 && 2 * width <= 96 << 10) {
-        const int threads = rows > 128 && octets > 512 ? 1024 : 256,
-                  across = (octets - 1) / (kOctetsEach * threads) + 1;
-        launch<gather_row_kernel>({dim3(across, std::min(rows, 1024)), threads, 2 * width}, stream,
-                                  static_cast<const uint4*>(from), row_stride, reinterpret_cast<const int4*>(order),
-                                  static_cast<uint4*>(to), rows, octets);
-        return;
+    if (how.threads) {
+        const Shape shape{dim3((octets - 1) / (kOctetsEach * how.threads) + 1, how.down), how.threads, 2 * width};
+        launch<gather_row_kernel>(shape, stream, static_cast<const uint4*>(from), row_stride,
+                                  reinterpret_cast<const int4*>(order), static_cast<uint4*>(to), rows, octets);
+    } else {
+        const Shape shape{dim3((octets - 1) / kFewThreads + 1, how.down), kFewThreads};
+        launch<gather_kernel>(shape, stream, static_cast<const uint16_t*>(from), row_stride, step, order, inputs,
+                              static_cast<uint4*>(to), rows, width);
     }
-    const int across = (octets - 1) / kFewThreads + 1,
-              down = std::min(rows, rows > 16 ? 1024 : std::max(128 / across, 1));
-    launch<gather_kernel>({dim3(across, down), kFewThreads}, stream, static_cast<const uint16_t*>(from), row_stride,
-                          step, order, inputs, static_cast<uint4*>(to), rows, width);
 }
 
 void dequantize(const Matrix& w, void* to, int type, void* stream) {

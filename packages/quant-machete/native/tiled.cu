@@ -138,17 +138,13 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring
                 wgmma<T>(sums[strip], a[step], rows + (side * Shape::kInputBytes / 2 + 32 * step) / 16);
             commit_products();
             await_products<1>();
-            if (batch == 0) {
-                __syncwarp();
-                if (chunk > 0 && lane == 0) barrier_arrive(used);
-            }
+            if (batch == 0 && chunk > 0) barrier_arrive(used);
         }
         used = ring.empty(ring.stage);
     }
     await_products<0>();
     pin(sums);
-    __syncwarp();
-    if (lane == 0) barrier_arrive(used);
+    barrier_arrive(used);
 }
 
 // A thread's sums come in fours: two rows of two outputs. The next four lie eight rows on.
@@ -229,7 +225,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
     }
     if (threadIdx.x < work.stages) {
         barrier_init(ring.full(threadIdx.x), 1);
-        barrier_init(ring.empty(threadIdx.x), Shape::kConsumers / 32);
+        barrier_init(ring.empty(threadIdx.x), Shape::kConsumers);
         publish_barriers();
     }
     __syncthreads();

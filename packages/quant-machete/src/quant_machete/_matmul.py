@@ -64,7 +64,8 @@ def _product(
     if unaligned or (order_address and not _plan.gathers_itself(plan, rows, inputs, gpu)):
         width = -(-inputs // 8) * 8
         gathered = x.new_empty((rows, width))
-        _native.gather(address, stride, step, order_address, inputs, gathered.data_ptr(), rows, width, stream)
+        how = _plan.gathering(plan, rows, inputs, not unaligned)
+        _native.gather(address, stride, step, order_address, inputs, gathered.data_ptr(), rows, width, how, stream)
         address, stride, order_address = gathered.data_ptr(), width, 0
     weight = items.data_ptr(), 0 if bias is None else bias.data_ptr(), form
     _native.product(

@@ -5,7 +5,17 @@ architectures: str
 def unavailable_reason() -> str: ...
 def resident_clusters(size: int, /) -> int: ...
 def gather(
-    source: int, row_stride: int, step: int, order: int, inputs: int, to: int, rows: int, width: int, stream: int, /
+    source: int,
+    row_stride: int,
+    step: int,
+    order: int,
+    inputs: int,
+    to: int,
+    rows: int,
+    width: int,
+    how: Sequence[int],
+    stream: int,
+    /,
 ) -> None: ...
 def dequantize(items: int, form: Sequence[int], to: int, type: int, stream: int, /) -> None: ...
 def product(

@@ -46,6 +46,20 @@ def _streaming_time(inputs: int, outputs: int, gpu: Gpu) -> float:
     return 0.8 + _count(inputs, 8 * CHUNK) * (0.58 * _count(tiles, 3) + 0.33 * tiles)
 
 
+class Gathering(NamedTuple):
+    """As native/api.h describes it."""
+
+    threads: int
+    down: int
+
+
+def gathering(plan: Plan, rows: int, inputs: int, aligned: bool) -> Gathering:
+    """For the kernel that brings x into order first. Only the plain one fits beside 16 streamed rows."""
+    if aligned and 2 * inputs <= 96 << 10 and (plan.outputs or plan.rows < 16):
+        return Gathering(128 if rows <= 128 else 512, min(rows, 1024))
+    return Gathering(0, min(rows, 1024))
+
+
 def gathers_itself(plan: Plan, rows: int, inputs: int, gpu: Gpu) -> bool:
     """Whether the kernel has room for all of x, to read it in activation order."""
     return rows <= plan.rows == 2 and 2 * rows * inputs <= (32 << 10 if gpu.clusters else 20 << 10)

@@ -15,6 +15,7 @@ import torch
 from .._errors import QuantError
 
 _TYPICAL_PROCESS = 500_000_000  # Python with torch and transformers, where the system does not tell
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CUDA_CONTEXT = 800_000_000
 
 
@@ -79,6 +80,13 @@ def memory_of(device: torch.device) -> Memory:
 @functools.cache
 def _libc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def keep_large_tensors_off_the_heap() -> None:
+    """glibc comes to serve up to 32 MB from its heap, whose holes then let a long run's peak creep up by a third."""
+    if adjust := getattr(_libc(), "mallopt", None):
+        adjust(_M_MMAP_THRESHOLD, 16 << 20)
+        adjust(_M_TRIM_THRESHOLD, 64 << 20)  # or it would give back, and fault in again, after every small one
 
 
 def release(device: torch.device | None = None, limit: float = 0) -> None:

@@ -25,7 +25,7 @@ from . import _report
 from ._budget import Budget
 from ._job import Job, Options
 from ._journal import Journal, holds_state, journal_in, library
-from ._machine import release, shown
+from ._machine import keep_large_tensors_off_the_heap, release, shown
 from ._output import check_free, check_room, clear_leftovers, work_folder, work_path
 from ._parcel import Parcel
 from ._publish import publish
@@ -114,6 +114,8 @@ def finished_report(job: Job) -> Report | None:
 def _work(job: Job, progress: bool, began: float) -> Report | None:
     """The report, on rank 0."""
     ranks = job.ranks
+    if ranks.device.type == "cpu":
+        keep_large_tensors_off_the_heap()
     resuming = ranks.from_rank(0, Parcel(ranks.leads and holds_state(work_path(job.out)))).info
     budget = job.budget(samples=job.given is None and not resuming)
     with contextlib.ExitStack() as exits:

@@ -18,6 +18,7 @@ from ..models._linears import bias_of, matrix_of
 from ..models._source import Linear
 from . import _shares
 from ._budget import sums_bytes
+from ._machine import release
 from ._parcel import Parcel
 from ._plan import Plan
 from ._ranks import Ranks
@@ -103,6 +104,7 @@ class StageSolver:
                     tensors[_key(share)] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
                     facts[_key(share)] = [vars(solution) | {"tensors": None}]
                     advance(share.weights)
+                    release()
                 pace = (time.perf_counter() - began) / sum(share.weights for share in own)
                 for share in own:
                     facts[_key(share)].append(pace * share.weights)
