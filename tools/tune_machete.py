@@ -1,4 +1,4 @@
-"""Times every plan that quant-machete could choose, and shows how far its choice is from the best."""
+"""Times the plans that quant-machete could choose, and shows how far its choice is from the best."""
 
 import argparse
 import functools

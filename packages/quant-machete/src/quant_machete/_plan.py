@@ -41,7 +41,7 @@ def streaming(rows: int, outputs: int, gpu: Gpu) -> Plan:
 
 
 def _streaming_time(inputs: int, outputs: int, gpu: Gpu) -> float:
-    """For 9 to 16 rows, on the tilings' scale. Eight warps take turns at the chunks, and read x for each three tiles."""
+    """For 9 to 16 rows, on the tilings' scale. Eight warps take turns at the chunks, and read x per three tiles."""
     tiles = _count(outputs, TILE * gpu.multiprocessors)
     return 0.8 + _count(inputs, 8 * CHUNK) * (0.58 * _count(tiles, 3) + 0.33 * tiles)
 
@@ -56,7 +56,7 @@ class Gathering(NamedTuple):
 def gathering(plan: Plan, rows: int, inputs: int, aligned: bool) -> Gathering:
     """For the kernel that brings x into order first. Only the plain one fits beside 16 streamed rows."""
     if aligned and 2 * inputs <= 96 << 10 and (plan.outputs or plan.rows < 16):
-        return Gathering(128 if rows <= 128 else 512, min(rows, 1024))
+        return Gathering(128 if rows <= 128 else 256 if inputs <= 4096 else 1024, min(rows, 1024))
     return Gathering(0, min(rows, 1024))
 
 
