@@ -109,7 +109,9 @@ def test_integer_methods_and_export(quant, home, tmp_path):
     assert "gptq_v2 8, group 32" in quant("inspect", tmp_path / "gptq")[1]
     assert "awq needs whole groups" in quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "awq")[0]
     assert quant("export", tmp_path / "gptq", tmp_path / "new", "--format", "float", "--dtype", "float32")[0] == 0
-    assert len({quant("generate", tmp_path / name, "Why?", "--max-new-tokens", 9) for name in ("gptq", "new")}) == 1
+    asked = ["Why?", "--max-new-tokens", 9]
+    assert len({quant("generate", tmp_path / name, *asked, "--dtype", "float32") for name in ("gptq", "new")}) == 1
+    assert quant("generate", tmp_path / "gptq", *asked)[0] == 0
 
 
 def test_doctor(quant):

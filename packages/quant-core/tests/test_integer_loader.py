@@ -58,10 +58,10 @@ def test_logits_match_the_writer_s_and_saving_gives_its_tensors(tmp_path, name, 
 
 @pytest.mark.parametrize("name", ["v1-4bit-asym-descact-g32", "v1-dynamic"])
 def test_a_whole_model_compiles_into_one_graph(name):
-    model, ids = quant_core.load(ROOT / name, "cpu"), torch.arange(3)[None]
+    model, ids = quant_core.load(ROOT / name, "cpu", "bfloat16"), torch.arange(3)[None]
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend="eager")(ids, use_cache=False)
-    assert error(compiled.logits, model(ids).logits) < 1e-5
+    assert error(compiled.logits, model(ids).logits) < 1e-2
 
 
 def test_transformers_keeps_its_own_entries():

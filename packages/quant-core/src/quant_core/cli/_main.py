@@ -14,6 +14,8 @@ from typer import Argument, Option
 from .._errors import QuantError, about, first_line, log
 from .._kernels import choose_device
 from ..calibration._rows import Amount, RowMaker
+from ..formats._integer_config import METHODS as INTEGER_METHODS
+from ..formats._integer_config import method_of
 from ..methods._exl3 import EXL3
 from ..methods._gptq import GPTQ
 from ..methods._integer import RTN
@@ -142,13 +144,17 @@ def generate_command(
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     device: Device = "auto",
+    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     backend: Backend = "auto",
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
 ) -> None:
     """Answer PROMPT with MODEL."""
     checkpoint = Checkpoint(model)
     ids = _generate.prompt_ids(checkpoint.tokenizer, prompt, raw)
-    loaded = load_checkpoint(checkpoint, device, None, backend)
+    config = checkpoint.quantization or {}
+    if dtype == backend == "auto" and choose_device(device).type == "cpu" and method_of(config) in INTEGER_METHODS:
+        dtype = "bfloat16"  # the one type for which torch has a fast integer kernel
+    loaded = load_checkpoint(checkpoint, device, dtype, backend)
     torch.manual_seed(seed)
     _generate.answer(loaded, checkpoint.tokenizer, ids, max_new_tokens, temperature)
 

@@ -135,7 +135,7 @@ def _read_parts(
         )
     words = stored.take("qweight", (k, layout.words(n)) if layout.name == AWQ else (layout.words(k), n), layout.word)
     scales, zeros = stored.take("scales", (g, n), *_FLOATS), stored.take("qzeros", (g, layout.words(n)), layout.word)
-    if words.is_meta and scales.is_meta:  # only the headers are being checked
+    if words.is_meta and scales.is_meta:  # only headers are checked, so the scales stand in for the zero points
         return words.new_empty((_bits.word_count(k, layout.bits), n), dtype=torch.int32), scales, scales
     if layout.name == AWQ:
         return _bits.pack(_from_awq(words, n), 4), scales, _from_awq(zeros, n)

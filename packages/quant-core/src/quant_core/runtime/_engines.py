@@ -76,9 +76,10 @@ def choose(
     choice = _backends.choose(backend, device, "machete", lambda: _machete_problem(weight, device))
     if not choice.is_fallback:
         return choice, Machete if choice.backend == "machete" else Reference
+    on_gpu = device.type == "cuda"
     if obstacle := _torch_int4.obstacle(weight, device, dtype):
-        return dataclasses.replace(choice, reason=f"{obstacle}, and {choice.reason}"), Reference
-    if device.type == "cpu":
+        return dataclasses.replace(choice, reason=f"{obstacle}, and {choice.reason}" if on_gpu else obstacle), Reference
+    if not on_gpu:
         return Choice("torch", "torch's int4 kernel"), _torch_int4.TorchInt4
     return dataclasses.replace(choice, reason=f"torch's int4 kernel, since {choice.reason}"), _torch_int4.TorchInt4
 

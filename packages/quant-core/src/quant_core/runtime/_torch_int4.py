@@ -14,12 +14,7 @@ _SLAB = 64
 _GROUPS = (256, 128, 64, 32)
 _AT_ONCE = 1 << 24
 # The kernels decode each weight anew for every few rows, so with more rows one decoding and a BLAS product win.
-_MOST_ROWS = {
-    ("cpu", torch.bfloat16): 64,
-    ("cpu", torch.float16): 2,
-    ("cpu", torch.float32): 4,
-    ("cuda", torch.bfloat16): 256,
-}
+_MOST_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def _run_length(weight: IntegerWeight) -> int | None:
@@ -36,9 +31,10 @@ def obstacle(weight: IntegerWeight, device: torch.device, dtype: torch.dtype | N
         plain = dataclasses.replace(weight, groups=None).all_groups()
         if not weight.groups.sort().values.equal(plain):
             return "torch's int4 kernel needs groups of equal size"
-    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
-        return None if dtype in (None, torch.bfloat16) else "torch's int4 kernel takes only bfloat16 on a GPU"
-    return None if device.type == "cpu" else f"torch has no int4 kernel for {device}"
+    if dtype not in (None, torch.bfloat16):  # a CPU's takes other types, but more slowly than the reference
+        return "torch's int4 kernel needs the dtype bfloat16"
+    on_gpu = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return None if on_gpu or device.type == "cpu" else f"torch has no int4 kernel for {device}"
 
 
 def _packed(codes: torch.Tensor) -> torch.Tensor:
@@ -79,22 +75,13 @@ class TorchInt4:
             codes = codes if self._order is None else codes[self._order]
             parts.append(_packed(pad(codes, (0, -codes.shape[1] % _SLAB)).T))
         self._codes = torch.cat(parts)
-        self._grids: dict[torch.dtype, torch.Tensor] = {}
+        # The kernel computes `scale * (code - 8) + offset`.
+        runs = weight.regrouped(self._run)
+        grid = torch.stack([runs.scales.float(), runs.scales.float() * (8 - runs.all_zeros().float())], -1)
+        self._grid = pad(grid, (0, 0, 0, -weight.out_features % _SLAB)).bfloat16()
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return self._rest.tensors() | {"words": self._codes}
-
-    def _grid(self, dtype: torch.dtype) -> torch.Tensor:
-        """The kernel computes `scale * (code - 8) + offset`."""
-        if dtype in self._grids:
-            return self._grids[dtype]
-        runs = self._rest.regrouped(self._run)
-        scales = runs.scales.float()
-        grid = torch.stack([scales, scales * (8 - runs.all_zeros().float())], -1)
-        grid = pad(grid, (0, 0, 0, -runs.out_features % _SLAB)).to(dtype)
-        if not torch.compiler.is_compiling():
-            self._grids = {dtype: grid}
-        return grid
 
     def _sorted_codes(self, start: int) -> torch.Tensor:
         """uint8 `[in, out]`, of one step's outputs."""
@@ -114,19 +101,16 @@ class TorchInt4:
         rows = x.reshape(-1, rest.in_features)
         rows = rows if self._order is None else rows[:, self._order]
         learns = x.requires_grad and torch.is_grad_enabled()
+        fits = x.dtype == torch.bfloat16 and x.device == self._codes.device and not learns
         with torch.autocast(x.device.type, enabled=False):
-            if (
-                0 < len(rows) <= _MOST_ROWS.get((x.device.type, x.dtype), 0)
-                and not learns
-                and x.device == self._codes.device
-            ):
+            if fits and 0 < len(rows) <= _MOST_ROWS[x.device.type]:
                 product = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
                 # A copy, since the GPU kernel reads its input in aligned words.
                 y = product(
                     rows.detach().clone(memory_format=torch.contiguous_format),
                     self._codes,
                     self._run,
-                    self._grid(x.dtype),
+                    self._grid,
                 )
                 y = y[:, : rest.out_features]
             else:
