@@ -27,7 +27,7 @@ from . import _report
 from ._journal import holds_state
 from ._machine import release
 from ._output import check_free, check_room, clear_leftovers, staged, work_folder, work_path, write_documents
-from ._publish import quantizer_tag
+from ._publish import quantizer_tag, untied
 from ._shards import Entry, Shards
 
 FORMATS = ("float", V1, V2, AWQ, COMPRESSED)
@@ -70,9 +70,7 @@ class _Packed:
             if key not in ("quantization_config", "compression_config")
         }
         if self.model.get_output_embeddings() in self.installed.layers.values():
-            config = copy.deepcopy(config)
-            for section in (config, config.get("text_config") or {}):
-                section["tie_word_embeddings"] = False
+            config = untied(config)
         return config | ({"quantization_config": quantization} if quantization else {})
 
 

@@ -1,7 +1,7 @@
 """The publish pass: solved blocks and carried tensors become shards, with the config and the report."""
 
 import copy
-from collections import Counter, defaultdict
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ._output import staged, write_documents
 from ._plan import Plan
 from ._report import ModuleReport, Report
 from ._shards import Entry, Shards
+from ._stage import by_layer
 
 
 def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], seconds: float) -> Report:
@@ -28,10 +29,6 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         headers |= {name: solved.tensors[name].to("meta") for name in sorted(solved.tensors)}
         modules += [ModuleReport(**fields) for fields in solved.info]
         release()
-    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, header in headers.items():
-        name, _, suffix = key.rpartition(".")
-        layers[name][suffix] = header
     report = Report(
         modules=tuple(modules),
         kept=job.plan.kept,
@@ -39,7 +36,7 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         request=job.request,
         seconds=round(seconds, 1),
     )
-    configs = _configs(job, *job.options.method.config(job.plan.outline, layers, _facts(job.plan, rows)))
+    configs = _configs(job, *job.options.method.config(job.plan.outline, by_layer(headers), _facts(job.plan, rows)))
     stored, carried = job.checkpoint.tensors, job.source.carried_keys(list(job.plan.methods))
     entries = {name: Entry.stored(stored, key) for name, key in carried.items()}
     with staged(work, job.out, job.checkpoint) as folder:
@@ -83,8 +80,13 @@ def _facts(plan: Plan, rows: list[torch.Tensor]) -> dict[str, Any]:
 
 
 def _configs(job: Job, quantization: dict[str, Any], side_file: str) -> dict[str, Any]:
-    config = copy.deepcopy(job.checkpoint.raw_config) | {"quantization_config": quantization}
-    if job.plan.of_block(None):
-        for section in (config, config.get("text_config") or {}):
-            section["tie_word_embeddings"] = False
-    return {"config.json": config, side_file: quantization}
+    config = job.checkpoint.raw_config | {"quantization_config": quantization}
+    return {"config.json": untied(config) if job.plan.of_block(None) else config, side_file: quantization}
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of config.json's content, for a model whose head is stored by itself."""
+    config = copy.deepcopy(config)
+    for section in (config, config.get("text_config") or {}):
+        section["tie_word_embeddings"] = False
+    return config

@@ -42,7 +42,7 @@ def _flat(layers: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, torch.T
     return {f"{name}.{suffix}": tensor for name, tensors in layers.items() for suffix, tensor in tensors.items()}
 
 
-def _by_layer(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
+def by_layer(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         name, _, suffix = key.rpartition(".")
@@ -61,7 +61,7 @@ class SolvedBlock:
 
     @classmethod
     def from_parcel(cls, parcel: Parcel) -> Self:
-        return cls(_by_layer(parcel.tensors), [ModuleReport(**fields) for fields in parcel.info])
+        return cls(by_layer(parcel.tensors), [ModuleReport(**fields) for fields in parcel.info])
 
 
 class StageSolver:
@@ -110,7 +110,7 @@ class StageSolver:
                     facts[_key(share)].append(pace * share.weights)
         for parcel in self._ranks.gather(Parcel(facts, _flat(tensors))):
             facts |= parcel.info
-            tensors |= _by_layer(parcel.tensors)
+            tensors |= by_layer(parcel.tensors)
         advance(sum(share.weights for rank, shares in tasks if rank != self._ranks.rank for share in shares))
         keys = defaultdict(list)
         for share in sorted((share for _, shares in tasks for share in shares), key=lambda share: share.start):
