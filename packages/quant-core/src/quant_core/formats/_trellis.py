@@ -36,23 +36,24 @@ def _sylvester() -> torch.Tensor:
 
 
 # Built at import, so that neither inference mode nor a compiler's trace ever owns them.
+# They never change, so a copy to a GPU need not wait for the work queued there.
 _VALUES = {codebook: _codebook(codebook) for codebook in MULTIPLIERS}
 _HADAMARD = _sylvester()
 
 
 def codebook_values(codebook: Codebook, device: torch.device) -> torch.Tensor:
     """The float16 value of each of the 65536 states, as float32."""
-    return _VALUES[codebook].to(device)
+    return _VALUES[codebook].to(device, non_blocking=True)
 
 
 def rotate(x: torch.Tensor) -> torch.Tensor:
     """The orthonormal Hadamard transform of each 128 columns. It is its own inverse."""
-    return (x.reshape(-1, BLOCK) @ _HADAMARD.to(x)).view(x.shape)
+    return (x.reshape(-1, BLOCK) @ _HADAMARD.to(x, non_blocking=True)).view(x.shape)
 
 
 def rotate_both(matrix: torch.Tensor) -> torch.Tensor:
     rows, columns = matrix.shape
-    return (_HADAMARD.to(matrix) @ rotate(matrix).view(-1, BLOCK, columns)).view(rows, columns)
+    return (_HADAMARD.to(matrix, non_blocking=True) @ rotate(matrix).view(-1, BLOCK, columns)).view(rows, columns)
 
 
 def to_tiles(matrix: torch.Tensor) -> torch.Tensor:

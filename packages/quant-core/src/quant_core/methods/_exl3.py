@@ -2,27 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch.nn.functional import pad
 
-from .._errors import QuantError, about
 from ..formats import _exl3_config
 from ..formats._exl3 import MARKED, Exl3Weight, read
-from ..formats._trellis import MULTIPLIERS, RATES, Codebook, codebook_values, pack, padded, rotate_both
-from . import _exl3_scales, _ldlq, _viterbi
-from ._base import Method, Outline, Problem, Solution
-from ._objective import DAMPING, Objective, objectives
+from ..formats._trellis import MULTIPLIERS, RATES, TILE, Codebook, codebook_values, pack, padded
+from . import _exl3_frame, _exl3_scales, _ldlq, _viterbi
+from ._base import Outline, Problem, Solution
+from ._stacking import StackingMethod
 
+BAND_TILES = {"cuda": 8 * 132}
+"""The most tiles in a stack's band. A multiprocessor searches one at a time, and an H100 has 132."""
+_STACK_FLOATS = 1 << 28  # of weights and Hessians
 # Without knowing which outputs matter, the square root of a column's RMS minimises the total error.
 _OUTPUT_POWERS = {"auto": 0.5, "always": 1.0, "never": 0.0}
 
 
 @dataclass(frozen=True)
-class EXL3(Method):
+class EXL3(StackingMethod):
     """Settings for the EXL3 format.
 
     `bits` is the mean rate, from 1 to 8. `out_scales` says how output channels are scaled before
@@ -52,69 +53,26 @@ class EXL3(Method):
     def rates(self) -> tuple[float, ...]:
         return tuple(rate for rate in RATES if self.codebook == "mul1" or rate % 1 == 0)
 
-    def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
-        for problem in problems:
-            with about(problem.name):
-                solution = self._solve(problem)
-            del problem
-            yield solution
-
-    def _solve(self, problem: Problem) -> Solution:
-        weight, bias = problem.weight, problem.bias
-        if bias is not None:
-            bias = pad(bias, (0, padded(len(bias)) - len(bias))).half()
-            if not bias.isfinite().all():
-                raise QuantError("its bias is beyond the range of float16")
-        attempts = ((goal, self._encode(goal, problem)) for goal in objectives(weight, problem.statistics, self.drift))
-        objective, (trellis, suh, svh) = next((goal, encoded) for goal, encoded in attempts if encoded)
-        stored = Exl3Weight(trellis, suh, svh, bias, self.codebook, *weight.shape)
-        return objective.solution(stored.tensors(), stored.matrix())
-
-    def _encode(self, objective: Objective, problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
-        """The trellis and both scales, or None if the rotated Hessian does not factor."""
-        inputs, outputs = objective.target.shape
+    def stack_size(self, inputs: int, outputs: int, device_type: str) -> int:
         k, n = padded(inputs), padded(outputs)
-        unit = float(objective.target.abs().max()) or 1.0  # keeps squares inside float32
-        objective = dataclasses.replace(objective, target=objective.target / unit)
-        matrix = pad(objective.target, (0, n - outputs, 0, k - inputs))
-        generator, power = torch.Generator().manual_seed(problem.seed), _OUTPUT_POWERS[self.out_scales]
-        u, v = ((1 - 2 * torch.randint(2, (size,), generator=generator, device="cpu")).to(matrix) for size in (k, n))
-        if problem.sample is None:
-            suh = None
-            rows, columns, live_rows, live_columns = _exl3_scales.both_scales(matrix, power)
-        else:
-            # A linear has one scale for each input, so its ranges take theirs from the sample and keep them.
-            suh = (u * _exl3_scales.shared_input_scales(problem.sample, power)).half()
-            rows = suh.abs().float() / (largest := float(suh.abs().max()))
-            columns, live_columns = _exl3_scales.scales_to_unit_rms(matrix / rows[:, None], power)
-        u, v = u * rows, v * columns
-        matrix = rotate_both(matrix.div_(v).div_(u[:, None]))
+        return max(min(BAND_TILES.get(device_type, 0) // (n // TILE), _STACK_FLOATS // (k * (k + n))), 1)
 
-        # Padding rows meet only zeros, so the feedback may push error there, as far as damping allows.
-        hessian = pad(objective.hessian, (0, k - inputs, 0, k - inputs))
-        hessian.diagonal()[inputs:] = max(objective.damping, DAMPING)
-        hessian.mul_(u[:, None]).mul_(u / u.square().mean())
-        hessian.diagonal().add_(1e-5 * hessian.diagonal().mean())  # scales can undo the damping
-        hessian = rotate_both(hessian)
-        feedback = _ldlq.feedback_matrix(hessian)
-        del hessian
-        if feedback is None:
-            return None
-
+    def _solve_stack(self, problems: list[Problem]) -> list[Solution]:
+        frames, matrices, feedbacks = _exl3_frame.enter(problems, self.drift, _OUTPUT_POWERS[self.out_scales])
         search = functools.partial(_viterbi.search, bits=self.bits, codebook=self.codebook)
         rms = float(codebook_values(self.codebook, torch.device("cpu")).square().mean().sqrt())
-        gain = _exl3_scales.search_gain(matrix, feedback, self.bits, rms, search)
-        matrix, states = _ldlq.quantize_bands(matrix.mul_(gain), feedback, search)
-        del feedback
-
-        u, v = (u * live_rows / gain, v * live_columns) if suh is None else (u, v * live_columns / gain)
-        matrix = rotate_both(matrix).mul_(u[:, None]).mul_(v)[:inputs, :outputs]
-        rows, columns = _exl3_scales.refit(matrix, objective, rows_too=suh is None)
-        v[:outputs] *= columns
-        if suh is not None and problem.sample is not None:
-            return pack(states, self.bits), suh, _exl3_scales.range_scales(v * (unit / largest), unit, problem.sample)
-        u[:inputs] *= rows * unit
-        return pack(states, self.bits), *_exl3_scales.to_float16(u, v)
+        gains = _exl3_scales.search_gains(matrices, feedbacks, self.bits, rms, search)
+        states = _ldlq.quantize_bands(matrices.mul_(matrices.new_tensor(gains)[:, None, None]), feedbacks, search)
+        del feedbacks
+        trellises = pack(states, self.bits)
+        del states
+        scales = [frame.stored_scales(matrices[i], gains[i]) for i, frame in enumerate(frames)]
+        del matrices
+        solutions = []
+        for frame, trellis, (suh, svh) in zip(frames, trellises, scales, strict=True):
+            stored = Exl3Weight(trellis.clone(), suh, svh, frame.bias, self.codebook, *frame.problem.weight.shape)
+            solutions.append(frame.objective.solution(stored.tensors(), stored.matrix()))
+        return solutions
 
     def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         axes = {suffix: axis for suffix, axis in (("trellis", 1), ("svh", 0), ("bias", 0)) if suffix in ranges[0]}
@@ -129,6 +87,9 @@ class EXL3(Method):
 
     def working_bytes(self, inputs: int, outputs: int) -> int:
         return 4 * padded(inputs) * (5 * padded(inputs) + 9 * padded(outputs))
+
+    def stacked_bytes(self, inputs: int, outputs: int) -> int:
+        return 4 * padded(inputs) * (3 * padded(inputs) + 7 * padded(outputs))
 
     def config(
         self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]

@@ -25,9 +25,9 @@ def column_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, tor
     """
     rms = matrix.square().mean(0).sqrt()
     live = rms > 1e-9 * rms.max()
-    if not power or not live.any():
+    if not power:
         return torch.ones_like(rms), live
-    scales = torch.where(live, rms, rms[live].median()) ** power
+    scales = torch.where(live, rms, torch.where(live, rms, torch.nan).nanmedian().nan_to_num(1)) ** power
     blocks = (rms * live / scales).view(-1, BLOCK).square().mean(1).sqrt()
     return scales * torch.where(blocks > 0, blocks, 1).repeat_interleave(BLOCK), live
 
@@ -56,31 +56,37 @@ def scales_to_unit_rms(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor
     return scales if power else scales * (float(matrix.square().mean().sqrt()) or 1.0), live
 
 
-def search_gain(
-    matrix: torch.Tensor, feedback: torch.Tensor, bits: float, codebook_rms: float, search: Search
-) -> float:
-    """The factor that brings a rotated matrix of RMS 1 to where the codebook serves it best.
+def search_gains(
+    matrices: torch.Tensor, feedbacks: torch.Tensor, bits: float, codebook_rms: float, search: Search
+) -> list[float]:
+    """The factor that brings each rotated matrix of RMS 1 to where the codebook serves it best.
 
     Rotated weights are nearly Gaussian, so the known best gain is left only for a clear win on a
     sample of tiles. It is then lowered by the growth that error feedback will cause.
     """
-    tiles = to_tiles(matrix).flatten(0, 1)
-    count = min(max(len(tiles) // 256, 4), 128)
-    by_energy = tiles.square().sum(1).argsort(stable=True)
-    sample = tiles[by_energy[(2 * torch.arange(count, device=tiles.device) + 1) * len(tiles) // (2 * count)]]
+    tiles = to_tiles(matrices.flatten(0, 1)).view(len(matrices), -1, 256)
+    count = min(max(tiles.shape[1] // 256, 4), 128)
+    ranks = (2 * torch.arange(count, device=tiles.device) + 1) * tiles.shape[1] // (2 * count)
+    samples = tiles.take_along_dim(tiles.square().sum(2).argsort(stable=True)[:, ranks, None], 1)
 
-    def error(gain: float) -> float:
-        return float((search(sample * gain)[0] / gain - sample).square().sum())
+    def errors(trials: dict[int, float]) -> dict[int, float]:
+        own, factors = samples[list(trials)], samples.new_tensor(list(trials.values()))[:, None, None]
+        values = search((own * factors).flatten(0, 1))[0].view(own.shape)
+        return dict(zip(trials, (values / factors - own).square().sum((1, 2)).tolist(), strict=True))
 
-    gain = GAUSSIAN_GAIN[bits] * codebook_rms
-    least = error(gain)
+    gains = dict.fromkeys(range(len(matrices)), GAUSSIAN_GAIN[bits] * codebook_rms)
+    least = errors(gains)
     for step in (1 / _GAIN_STEP, _GAIN_STEP):
+        moving = list(gains)
         for _ in range(8):
-            if (trial := error(gain * step)) >= least * (1 - 0.2 / math.sqrt(count)):
+            found = errors({i: gains[i] * step for i in moving})
+            if not (moving := [i for i in moving if found[i] < least[i] * (1 - 0.2 / math.sqrt(count))]):
                 break
-            gain, least = gain * step, trial
-    growth = 1.1 * 4.0**-bits * float(feedback.square().sum()) / len(feedback)
-    return gain * math.sqrt(1 - min(growth, 0.5))
+            for i in moving:
+                gains[i], least[i] = gains[i] * step, found[i]
+    energies = torch.stack([feedback.square().sum() for feedback in feedbacks]).tolist()
+    growths = [1.1 * 4.0**-bits * energy / feedbacks.shape[1] for energy in energies]
+    return [gains[i] * math.sqrt(1 - min(growth, 0.5)) for i, growth in enumerate(growths)]
 
 
 def refit(matrix: torch.Tensor, objective: Objective, rows_too: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,15 +104,15 @@ def refit(matrix: torch.Tensor, objective: Objective, rows_too: bool) -> tuple[t
         system = (current @ current.T).mul_(hessian)
         system.diagonal().mul_(1 + 1e-5).add_(1e-9 * system.diagonal().mean())
         factor, failed = torch.linalg.cholesky_ex(system)
-        if not failed:
-            slope = (current * (wanted - weighted)).sum(1, keepdim=True)
-            rows = rows * _usable(1 + torch.cholesky_solve(slope, factor)[:, 0])
-        del system, factor
+        del system
+        slope = (current * (wanted - weighted)).sum(1, keepdim=True)
+        rows = rows * _usable(1 + torch.cholesky_solve(slope, factor)[:, 0] * (failed == 0))
+        del factor
     return rows, columns
 
 
 def _usable(factors: torch.Tensor) -> torch.Tensor:
-    return torch.where(factors.isfinite() & (factors > 0), factors, 1)
+    return factors.nan_to_num(1, 1, 1).masked_fill_(factors <= 0, 1)
 
 
 def to_float16(inputs: torch.Tensor, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,6 +5,7 @@ repairs some of the error of those before it. GPTAQ, Qronos and QEP publish this
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,24 +30,22 @@ class Objective:
     def solution(self, tensors: dict[str, torch.Tensor], matrix: torch.Tensor) -> Solution:
         """For stored tensors that decode to `matrix`."""
 
-        def energy(weights: torch.Tensor) -> float:
+        def energy(weights: torch.Tensor) -> torch.Tensor:
             if not len(self.hessian):
-                return float(weights.square().sum())
-            return max(float(torch.addmm(weights, self.hessian, weights, beta=-self.damping).mul_(weights).sum()), 0)
+                return weights.square().sum()
+            return torch.addmm(weights, self.hessian, weights, beta=-self.damping).mul_(weights).sum().clamp_min(0)
 
-        unit = max(float(self.target.abs().max()), 1e-30)
-        error, whole = energy((matrix - self.target).div_(unit)), energy(self.target / unit)
-        return Solution(tensors, error / max(whole, 1e-30), whole * unit**2, self.damping, self.fallback)
+        largest = self.target.abs().max()
+        unit = largest.clamp_min(1e-30)
+        sums = energy((matrix - self.target).div_(unit)), energy(self.target / unit)
+        error, whole, size = torch.stack([*sums, largest]).tolist()
+        return Solution(tensors, error / max(whole, 1e-30), whole * max(size, 1e-30) ** 2, self.damping, self.fallback)
 
 
 def require_finite(problem: Problem) -> None:
     def finite(*tensors: torch.Tensor | None) -> bool:
-        return all(
-            extreme.isfinite()
-            for tensor in tensors
-            if tensor is not None and tensor.numel()
-            for extreme in tensor.aminmax()
-        )
+        extremes = [each for tensor in tensors if tensor is not None and tensor.numel() for each in tensor.aminmax()]
+        return not extremes or all(map(math.isfinite, torch.stack(extremes).tolist()))
 
     if not finite(problem.weight, problem.bias):
         raise QuantError(f"{problem.name}: its weights hold NaN or infinity")

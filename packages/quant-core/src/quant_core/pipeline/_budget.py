@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from .._errors import QuantError
+from ..methods._base import Method
+from ..methods._stacking import StackingMethod
 from ..models._source import Linear, Source
 from ..models._whole import sampling_bytes
 from ._machine import Memory, memory_of, shown
@@ -27,7 +29,7 @@ class Budget:
 
     limit: float
     least: int
-    """With every activation on disk, and one expert at a time."""
+    """With every activation on disk, and one batch of experts at a time."""
     activations: int
     shelf: int
     """Room for activations."""
@@ -66,21 +68,39 @@ def _forward_bytes(source: Source, linears: list[Linear], tokens: int, length: i
     return tokens * (per_token + length * source.attention_bytes)
 
 
+def _solve_bytes(method: Method, inputs: int, outputs: int) -> int:
+    return 4 * 3 * inputs * outputs + method.working_bytes(inputs, outputs)
+
+
+def _stack_bytes(method: StackingMethod, group: list[Linear], shapes: Counter[tuple[int, int]], kind: str) -> int:
+    """What a stack takes beyond one solve: its other matrices with their sums, and the problem that ends it."""
+    inputs, widths, most = group[0].in_features, Counter(linear.out_features for linear in group), 0
+    for outputs, alike in widths.items():
+        if (size := method.stack_size(inputs, outputs, kind)) > 1:
+            count = min(size, shapes[inputs, outputs])
+            sums = (count - 1) // (alike if inputs != outputs else 1) * max(map(sums_bytes, group))
+            following = 4 * 3 * inputs * max(widths.keys() - {outputs}, default=0)
+            most = max(most, (count - 1) * method.stacked_bytes(inputs, outputs) + sums + following)
+    return most
+
+
 def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, length: int, limit: int) -> int:
     linears = plan.of_block(block)
     work = _forward_bytes(source, linears, tokens, length)
     groups: dict[object, list[Linear]] = defaultdict(list)
     for linear in linears:
         groups[linear.name.rpartition(".")[0], linear.in_features].append(linear)
+    kind, shapes = source.device.type, Counter((linear.in_features, linear.out_features) for linear in linears)
     for group in groups.values():
         method, inputs = plan.methods[group[0]], group[0].in_features
         widths = [min(linear.out_features, limit // inputs + COLUMN_STEP) for linear in group]
-        outputs, batch = sum(widths) if method.solves_together else max(widths), 1
-        if method.solves_together and group[0].experts:
-            batch = min(batch_size(group, source.device.type), len(groups))
-        solve = 4 * 3 * inputs * outputs + method.working_bytes(inputs, outputs)
+        if isinstance(method, StackingMethod):
+            work = max(work, _solve_bytes(method, inputs, max(widths)) + _stack_bytes(method, group, shapes, kind))
+            continue
+        batch = min(batch_size(method, group, kind), len(groups)) if group[0].experts else 1
+        solve = _solve_bytes(method, inputs, sum(widths) if method.solves_together else max(widths))
         work = max(work, batch * solve + (batch - 1) * sums_bytes(group[0]))
-    packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if source.device.type == "cpu" else 0
+    packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if kind == "cpu" else 0
     measured = linears if plan.needs_calibration else []
     if block is None:
         return work + 8 * max((linear.in_features**2 for linear in measured), default=0) + packed

@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ..methods._base import Method
+from ..methods._stacking import StackingMethod
 from ..models._source import Linear
 
 COLUMN_STEP = 128
@@ -55,9 +57,13 @@ def deal(shares: Sequence[Share], ranks: int) -> dict[Share, int]:
     return owners
 
 
-def batch_size(group: Sequence[Linear], device_type: str) -> int:
+def batch_size(method: Method, group: Sequence[Linear], device_type: str) -> int:
     """How many groups of linears like this one make a batch. It must not follow the memory: rounding follows it."""
     inputs = group[0].in_features
+    if not method.solves_together:
+        return 1
+    if isinstance(method, StackingMethod):
+        return max(min(method.stack_size(inputs, x.out_features, device_type) for x in group) // len(group), 1)
     return max(BATCH_FLOATS.get(device_type, 0) // (inputs * (inputs + sum(x.out_features for x in group))), 1)
 
 

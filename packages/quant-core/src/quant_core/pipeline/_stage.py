@@ -73,9 +73,8 @@ class StageSolver:
         """A stage's experts do not depend on each other, so they are measured as many batches at a time as fit."""
         if not groups:
             return
-        count, batch = self._ranks.count, 1
-        if self._plan.methods[groups[0][0]].solves_together:
-            batch = min(_shares.batch_size(groups[0], self._ranks.device.type), -(-len(groups) // count))
+        count, method = self._ranks.count, self._plan.methods[groups[0][0]]
+        batch = min(_shares.batch_size(method, groups[0], self._ranks.device.type), -(-len(groups) // count))
         tasks = _shares.tasks(groups, count, self._limit, batch)
         size = 1 + room // (batch * sum(map(sums_bytes, groups[0]))) if len(groups) >= max(count, 2) else len(tasks)
         yield from (tasks[start : start + size] for start in range(0, len(tasks), size))
@@ -104,7 +103,8 @@ class StageSolver:
                     tensors[_key(share)] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
                     facts[_key(share)] = [vars(solution) | {"tensors": None}]
                     advance(share.weights)
-                    release()
+                    if self._ranks.device.type == "cpu":
+                        release()
                 pace = (time.perf_counter() - began) / sum(share.weights for share in own)
                 for share in own:
                     facts[_key(share)].append(pace * share.weights)
