@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import os
+import threading
 
 import pytest
 import torch
 from tiny_models import ARCHITECTURES, build, error, save, token_ids
 
 from quant_core.calibration._shelf import Shelf
+from quant_core.models import _tensor_files
 from quant_core.models._checkpoint import Checkpoint
 from quant_core.models._linears import linears_in, matrix_of
 from quant_core.models._on_disk import OnDisk
@@ -43,6 +46,20 @@ def test_block_by_block_and_from_disk_equals_the_whole_model(tmp_path, kind):
             batch.hidden = run_block(source, index, batch)
     assert error(run_head(source, batch), model(IDS).logits) < 1e-5
     shelf.close()
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
+def test_the_next_block_is_read_ahead(tmp_path, monkeypatch):
+    source, asked = opened(build(), tmp_path), []
+    monkeypatch.setattr(_tensor_files, "_ADVICE_BYTES", 5000)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, length, __: asked.extend(range(start, start + length)))
+    for index in range(2):
+        with source.loaded_block(index):
+            for thread in threading.enumerate():
+                if thread.name == "read-ahead":
+                    thread.join()
+    places = [place for key, place in source.checkpoint.tensors.places.items() if ".layers.1." in key]
+    assert asked == sorted(byte for place in places for byte in range(place.start, place.start + place.nbytes))
 
 
 def test_equal_masks_and_tables_are_kept_once_and_room_is_used_again(tmp_path):

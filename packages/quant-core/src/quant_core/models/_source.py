@@ -223,6 +223,8 @@ class Source:
     def loaded_block(self, index: int) -> Iterator[nn.Module]:
         """A block with its weights, and its experts split. Each can be loaded once."""
         self._load(index)
+        if index + 1 < len(self.blocks):
+            self.checkpoint.tensors.read_ahead(self._keys_of_block[index + 1])
         self._split_experts(self.model, index)
         try:
             yield self.blocks[index]

@@ -1,6 +1,9 @@
 """Reads safetensors files by the tensor, by the row or by the byte."""
 
+import contextlib
 import json
+import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from .._errors import QuantError, first_line
 
 CHUNK_BYTES = 8 << 20
+_ADVICE_BYTES = 128 << 10  # Linux reads no more for one call than the disk's window, which is this by default
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -32,6 +36,16 @@ class Place:
     nbytes: int
     dtype: str
     """As the file spells it."""
+
+
+def _advise(places: list[Place]) -> None:
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for place in places:
+        with contextlib.suppress(OSError), place.path.open("rb", buffering=0) as file:
+            for done in range(0, place.nbytes, _ADVICE_BYTES):
+                length = min(_ADVICE_BYTES, place.nbytes - done)
+                os.posix_fadvise(file.fileno(), place.start + done, length, os.POSIX_FADV_WILLNEED)
 
 
 class Tensors:
@@ -66,6 +80,11 @@ class Tensors:
             with safe_open(path, "pt") as file:
                 found |= {key: file.get_tensor(key) for key in keys if self.places[key].path == path}
         return found
+
+    def read_ahead(self, keys: list[str]) -> None:
+        """Asks the system to bring tensors into its own cache. A thread asks, since a busy disk makes it wait."""
+        places = sorted((self.places[key] for key in keys), key=lambda place: (place.path, place.start))
+        threading.Thread(target=_advise, args=(places,), name="read-ahead", daemon=True).start()
 
     def read_rows(self, key: str, numbers: torch.Tensor) -> torch.Tensor:
         header, place = self.headers[key], self.places[key]
