@@ -52,4 +52,13 @@ if(QUANT_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   set(CMAKE_CUDA_STANDARD 17)
   enable_language(CUDA)
+  include_directories("${CMAKE_CURRENT_LIST_DIR}/cuda")
 endif()
+
+# quant_add_hopper_sources(SOURCES...) adds code with wgmma in it, which exists on sm_90a alone, to _native.
+function(quant_add_hopper_sources)
+  add_library(hopper OBJECT ${ARGN})
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON
+                                          CUDA_VISIBILITY_PRESET hidden)
+  target_link_libraries(_native PRIVATE hopper)
+endfunction()

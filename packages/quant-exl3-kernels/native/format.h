@@ -67,7 +67,7 @@ struct Segment {
 
 // The input that the segments of a matmul share.
 struct Input {
-    const void* x;  // [rows, in_features]
+    const void* x;  // [rows, in_features]; on a GPU, each row is aligned to four values
     int rows;
     int k;  // padded depth
     int in_features;

@@ -19,14 +19,14 @@ def check(x, weight):
 @pytest.mark.parametrize(("bits", "codebook"), FORMS)
 def test_every_rate_and_codebook(device, bits, codebook):
     weight = random_weight(384, 256, bits, codebook, device)
-    for rows in (1, 11, 20, 70):
+    for rows in (1, 4, 11, 20, 70):
         check(noise(rows, 384).half().to(device), weight)
 
 
 @pytest.mark.parametrize("dtype", LIMIT)
 def test_row_counts_around_every_tile_edge(device, dtype):
     weight = random_weight(200, 130, device=device)
-    for rows in (1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 192, 255, 256, 257, 1025):
+    for rows in (1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 192, 255, 256, 257, 1025):
         check(noise(rows, 200, seed=rows).to(device, dtype), weight)
 
 
@@ -43,14 +43,15 @@ def test_random_groups_of_matrices(device, seed):
         assert error(y, reference.linear(x, weight)) < LIMIT[dtype]
 
 
-@pytest.mark.parametrize(("k", "n"), [(14336, 128), (128, 20480), (2048, 2048)])
-def test_deep_and_wide_matrices_repeat_exactly(device, k, n):
-    weight, x = random_weight(k, n, device=device), noise(1, k).half().to(device)
+@pytest.mark.parametrize(("k", "n"), [(28672, 128), (128, 20480), (2048, 2048)])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_deep_and_wide_matrices_repeat_exactly(device, k, n, rows):
+    weight, x = random_weight(k, n, device=device), noise(rows, k).half().to(device)
     check(x, weight)
     assert torch.equal(kernels.linear(x, weight), kernels.linear(x, weight))
 
 
-@pytest.mark.parametrize("rows", [4, 300])
+@pytest.mark.parametrize("rows", [4, 20, 300])
 def test_each_row_keeps_its_precision_beyond_the_range_of_float16(device, rows):
     weight = random_weight(256, 128, device=device, bias=False)
     x = (noise(rows, 256) * torch.tensor([1e-20, 1.0, 1e6, 1e25]).repeat(rows // 4)[:, None]).bfloat16().to(device)
@@ -58,8 +59,10 @@ def test_each_row_keeps_its_precision_beyond_the_range_of_float16(device, rows):
         assert error(found, expected) < 4e-3
 
 
-def test_outliers_zeros_and_nan_stay_in_their_rows(device):
-    weight, x = random_weight(256, 128, device=device), noise(4, 256).half().to(device)
+@pytest.mark.parametrize("rows", [4, 20])
+@pytest.mark.parametrize("codebook", ["mul1", "mcg"])
+def test_outliers_zeros_and_nan_stay_in_their_rows(device, rows, codebook):
+    weight, x = random_weight(256, 128, 4, codebook, device), noise(rows, 256).half().to(device)
     x[0, 5], x[1], x[2, 200] = 30000, 0, torch.nan
     found, expected = kernels.linear(x, weight), reference.linear(x, weight)
     assert all(error(found[row], expected[row]) < 1e-3 for row in (0, 1, 3))
@@ -99,7 +102,8 @@ def test_it_compiles_into_one_graph(device):
         assert torch.equal(compiled(x), kernels.linear(x, weight))
 
 
-def test_a_captured_chain_sees_new_inputs(gpu):
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_captured_chain_sees_new_inputs(gpu, rows):
     weights = [random_weight(512, 512, device=gpu, seed=seed) for seed in range(6)]
 
     def chain(x, wait=lambda: None):
@@ -108,19 +112,20 @@ def test_a_captured_chain_sees_new_inputs(gpu):
             wait()
         return x
 
-    x, graph = noise(3, 512).half().to(gpu), torch.cuda.CUDAGraph()
+    x, graph = noise(rows, 512).half().to(gpu), torch.cuda.CUDAGraph()
     chain(x)
     with torch.cuda.graph(graph):
         y = chain(x)
     for seed in range(1, 6):
-        x.copy_(noise(3, 512, seed=seed))
+        x.copy_(noise(rows, 512, seed=seed))
         graph.replay()
         assert torch.equal(y, chain(x, torch.cuda.synchronize))
 
 
-def test_two_streams_run_at_once(gpu):
+@pytest.mark.parametrize("rows", [2, 40])
+def test_two_streams_run_at_once(gpu, rows):
     weight = random_weight(1024, 1024, device=gpu)
-    inputs = [noise(2, 1024, seed=seed).half().to(gpu) for seed in range(2)]
+    inputs = [noise(rows, 1024, seed=seed).half().to(gpu) for seed in range(2)]
     expected = [kernels.linear(x, weight) for x in inputs]
     torch.cuda.synchronize()
     streams, found = [torch.cuda.Stream(), torch.cuda.Stream()], []

@@ -12,6 +12,7 @@ namespace machete {
 constexpr int kTile = 16;
 constexpr int kStripTiles = 4;
 constexpr int kChunk = 128;
+constexpr int kMostCuts = 3;
 
 struct Matrix {
     const char* items;
@@ -31,7 +32,13 @@ struct Product {
     const int* order;  // or null. The streaming kernel can gather up to 32 KB of x itself, for up to two rows
     int rows, width;
     bool bfloat;
-    void* y;  // contiguous
+    void* y;              // contiguous, one part after another
+    int cuts[kMostCuts];  // the outputs at which a new part starts, and then `w.outputs`
+    // With `choices`, x is `groups` of `rows`, and the weight a stack of `experts`. A group takes the one that it
+    // chooses, and gives zeros if there is no such.
+    const int64_t* choices;
+    int groups, experts;
+    int64_t group_stride;
 };
 
 // For few rows, on any GPU.

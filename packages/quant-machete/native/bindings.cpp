@@ -8,7 +8,8 @@
 namespace {
 
 using Address = uintptr_t;
-using Form = std::array<int, 6>;  // inputs, outputs, bits, groups in a chunk, zero, bfloat16 scales
+using Form = std::array<int, 6>;          // inputs, outputs, bits, groups in a chunk, zero, bfloat16 scales
+using Grouping = std::array<int64_t, 4>;  // the address of the choices, groups, experts, x's stride
 
 template <typename T = void>
 T* at(Address address) {
@@ -40,9 +41,22 @@ NB_MODULE(_native, m) {
     });
     // A plan without outputs is one for the streaming kernel.
     m.def("product", [](Address items, Address bias, const Form& form, Address x, int64_t x_stride, Address order,
-                        int rows, int width, bool bfloat, Address y, const std::array<int, 5>& plan, Address stream) {
-        const machete::Product product{
-            matrix(items, bias, form), at(x), x_stride, at<int>(order), rows, width, bfloat, at(y)};
+                        int rows, int width, bool bfloat, Address y, const std::array<int, 5>& plan, Address stream,
+                        const std::array<int, machete::kMostCuts>& cuts, const Grouping& grouping) {
+        const auto [choices, groups, experts, group_stride] = grouping;
+        const machete::Product product{matrix(items, bias, form),
+                                       at(x),
+                                       x_stride,
+                                       at<int>(order),
+                                       rows,
+                                       width,
+                                       bfloat,
+                                       at(y),
+                                       {cuts[0], cuts[1], cuts[2]},
+                                       at<int64_t>(choices),
+                                       static_cast<int>(groups),
+                                       static_cast<int>(experts),
+                                       group_stride};
         const machete::Tiling tiling{plan[0], plan[1], plan[2], plan[3], plan[4]};
         if (!tiling.outputs) return machete::stream_product(product, tiling.rows, tiling.blocks, at(stream));
 #ifdef MACHETE_HOPPER

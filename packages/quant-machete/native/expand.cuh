@@ -5,17 +5,12 @@
 // becomes a float by being masked into the mantissa of a constant, an idea from FasterTransformer.
 #pragma once
 
-#include <type_traits>
-
-#include "launch.cuh"
+#include "variant.cuh"
 
 namespace machete {
 
 template <typename T>
-constexpr bool kIsHalf = std::is_same_v<T, half>;
-template <typename T>
 using Pair = std::conditional_t<kIsHalf<T>, half2, nv_bfloat162>;
-using Operand = uint32_t[4];
 
 template <typename To, typename From>
 __device__ __forceinline__ To bits_as(const From& from) {
@@ -55,20 +50,6 @@ __device__ __forceinline__ Pair<T> offset_codes(uint32_t word) {
     else if constexpr (kBits == 4) return masked<T>(word, kMask, 0x43004300);  // 128 + code
     // bfloat16's mantissa holds seven bits. The eighth turns -256 into -128, and the sum is code - 128.
     else return __hadd2(masked<T>(word, 0x007F007F, 0x43004300), masked<T>(word, 0x00800080, 0xC380C380));
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Past L1: nothing is read twice.
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kPending>
-__device__ __forceinline__ void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // A lane's codes of one item.
@@ -134,11 +115,35 @@ struct Group {
     }
 };
 
+// -1 for none. The kernel before may have written the choices, so wait for it first.
+__device__ __forceinline__ int expert_of(const Product& p, int group) {
+    const int64_t choice = p.choices ? __ldcg(reinterpret_cast<const long long*>(p.choices) + group) : 0;
+    return choice >= 0 && choice < p.experts ? static_cast<int>(choice) : -1;
+}
+
+__device__ __forceinline__ int strip_count(const Matrix& w) { return (w.outputs - 1) / (kTile * kStripTiles) + 1; }
+
+// Where an output of the first row goes, and how far on that of the next.
+template <typename T>
+struct Column {
+    T* top;
+    int stride;
+
+    __device__ __forceinline__ Column(const Product& p, int output) {
+        int start = 0, end = p.w.outputs;
+#pragma unroll
+        for (const int cut : p.cuts) output >= cut ? start = cut : end = min(end, cut);
+        top = static_cast<T*>(p.y) + int64_t{start} * (p.groups * p.rows) + (output - start), stride = end - start;
+    }
+};
+
 // Outputs `output` and the next of one row, with their bias already added.
 template <typename T>
-__device__ __forceinline__ void store_outputs(const Product& p, int row, int output, float first, float second) {
+__device__ __forceinline__ void store_outputs(const Product& p, int group, int row, int output, float first,
+                                              float second) {
     if (row >= p.rows || output >= p.w.outputs) return;
-    T* to = static_cast<T*>(p.y) + static_cast<int64_t>(row) * p.w.outputs + output;
+    const Column<T> column(p, output);
+    T* to = column.top + static_cast<int64_t>(group * p.rows + row) * column.stride;
     const Pair<T> pair = rounded<T>(first, second);
     if (p.w.outputs % 2 == 0) {
         *reinterpret_cast<Pair<T>*>(to) = pair;
@@ -148,9 +153,10 @@ __device__ __forceinline__ void store_outputs(const Product& p, int row, int out
     }
 }
 
-__device__ __forceinline__ float2 bias_of(const Matrix& w, int output) {
-    if (!w.bias || output >= w.outputs) return {0, 0};
-    return {w.bias[output], output + 1 < w.outputs ? w.bias[output + 1] : 0};
+__device__ __forceinline__ float2 bias_of(const Matrix& w, int expert, int output) {
+    if (!w.bias || expert < 0 || output >= w.outputs) return {0, 0};
+    const float* own = w.bias + int64_t{expert} * w.outputs + output;
+    return {own[0], output + 1 < w.outputs ? own[1] : 0};
 }
 
 }  // namespace machete

@@ -87,7 +87,8 @@ struct Inputs {
         } else {
             const int input = chunk * kChunk + lane % 16 * 8, row = blockIdx.y * S::kRows + lane / 16;
             const int rows_left = input < p.width ? p.rows - row : 0;
-            const uint16_t* from = static_cast<const uint16_t*>(p.x) + row * p.x_stride + input;
+            const uint16_t* from =
+                static_cast<const uint16_t*>(p.x) + blockIdx.z * p.group_stride + row * p.x_stride + input;
 #pragma unroll
             for (int i = 0; i < S::kRows / 2; ++i, from += 2 * p.x_stride)
                 parts[i] = 2 * i < rows_left ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
@@ -144,7 +145,8 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Codes<V::kBits>&
 // Adds up the warps' sums, always in the same order.
 template <typename V, typename S>
 __device__ __forceinline__ void finish_pass(const Product& p, char* shared,
-                                            const float (&sums)[S::kPassTiles][S::kOctets][4], int first, int count) {
+                                            const float (&sums)[S::kPassTiles][S::kOctets][4], int expert, int first,
+                                            int count) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const auto place = [&](int owner, int row, int pair) {
         return reinterpret_cast<float2*>(shared + owner * S::kWarpBytes + row * kRowBytes) + pair;
@@ -158,13 +160,13 @@ __device__ __forceinline__ void finish_pass(const Product& p, char* shared,
     __syncthreads();
     for (int row = warp; row < S::kRows && lane < 8 * count; row += S::kWarps) {
         const int output = first * kTile + 2 * lane;
-        float2 total = bias_of(p.w, output);
+        float2 total = bias_of(p.w, expert, output);
 #pragma unroll 8
         for (int owner = 0; owner < S::kWarps; ++owner) {
             const float2 part = *place(owner, row, lane);
             total.x += part.x, total.y += part.y;
         }
-        store_outputs<typename V::T>(p, blockIdx.y * S::kRows + row, output, total.x, total.y);
+        store_outputs<typename V::T>(p, blockIdx.z, blockIdx.y * S::kRows + row, output, total.x, total.y);
     }
 }
 
@@ -181,7 +183,10 @@ __global__ void __maxnreg__(S::kRegisters)
     char* const staging = shared + warp * S::kWarpBytes;
     char* const ring = staging + S::kStagingBytes;
 
-    Fetcher<V, S> fetcher{warp < w.chunks ? begin : end, end, begin, warp};
+    if (p.choices) await_previous_kernel();
+    const int expert = __shfl_sync(~0u, expert_of(p, blockIdx.z), 0), chunks = expert < 0 ? 0 : w.chunks;
+    const int skipped = expert * strip_count(w) * kStripTiles;
+    Fetcher<V, S> fetcher{skipped + (warp < chunks ? begin : end), skipped + end, skipped + begin, warp};
 #pragma unroll 1
     for (int slot = 0; slot < S::kDepth; ++slot)
         fetcher.fetch(w, shared_address(ring) + slot * V::kMostItemBytes, warp, lane);
@@ -205,7 +210,7 @@ __global__ void __maxnreg__(S::kRegisters)
         const int count = min(S::kPassTiles, end - first);
         float sums[S::kPassTiles][S::kOctets][4] = {};
         if (first > begin) __syncthreads();  // the last pass's sums have been read
-        for (int chunk = warp; chunk < w.chunks; chunk += S::kWarps) {
+        for (int chunk = warp; chunk < chunks; chunk += S::kWarps) {
             uint32_t b[S::kOctets][16];
             next.receive(p, reinterpret_cast<const uint16_t*>(whole), staging, lane, b);
             const bool is_last = chunk + S::kWarps >= w.chunks;
@@ -227,7 +232,7 @@ __global__ void __maxnreg__(S::kRegisters)
                 multiply<V>(w, codes, groups, b, sums[tile]);
             }
         }
-        finish_pass<V, S>(p, shared, sums, first, count);
+        finish_pass<V, S>(p, shared, sums, expert, first, count);
     }
 }
 
@@ -235,7 +240,7 @@ template <typename V, int kRows, bool kGathers = false>
 void launch_streaming(const Product& p, int blocks, void* stream) {
     using S = Streaming<V, kRows, kGathers>;
     const int tiles = (p.w.outputs + kTile - 1) / kTile;
-    const Shape shape{dim3(blocks, (p.rows + kRows - 1) / kRows), 32 * S::kWarps,
+    const Shape shape{dim3(blocks, (p.rows + kRows - 1) / kRows, p.groups), 32 * S::kWarps,
                       S::kWarps * S::kWarpBytes + kGathers * 2 * p.rows * p.width};
     launch<stream_kernel<V, S>>(shape, stream, p, tiles / blocks, tiles % blocks);
 }

@@ -6,9 +6,9 @@
 //
 // With enough tiles, the grid is persistent. With few, a cluster splits each tile's depth and adds
 // up through its shared memory, in a fixed order. So there is no scratch memory and no atomic.
-#include <cudaTypedefs.h>
+#include <hopper.cuh>
 
-#include "hopper.cuh"
+#include "expand.cuh"
 
 namespace machete {
 namespace {
@@ -55,27 +55,31 @@ struct Ring {
 };
 
 template <typename Shape>
-__device__ __forceinline__ void produce(const Matrix& w, const CUtensorMap& x, const Work& work, Ring ring,
+__device__ __forceinline__ void produce(const Product& p, const CUtensorMap& x, const Work& work, Ring ring,
                                         int2 depth) {
-    const int strip_bytes = kStripTiles * w.item_bytes, last_strip = (w.outputs - 1) / kStrip;
+    const Matrix& w = p.w;
+    const int strip_bytes = kStripTiles * w.item_bytes, strips = strip_count(w);
+    int expert = 0;
     const auto copy_items = [&](int stage, int2 place, int chunk) {
         barrier_expect(ring.full(stage), Shape::kInputBytes + Shape::kStrips * strip_bytes);
 #pragma unroll
         for (int i = 0; i < Shape::kStrips; ++i) {
-            const int64_t number = min(place.y * Shape::kStrips + i, last_strip) * w.chunks + chunk;
+            const int64_t number =
+                int64_t{expert * strips + min(place.y * Shape::kStrips + i, strips - 1)} * w.chunks + chunk;
             copy_bulk(ring.items + (stage * Shape::kStrips + i) * strip_bytes, w.items + number * strip_bytes,
                       strip_bytes, ring.full(stage));
         }
     };
-    int tile = blockIdx.x / work.split, ahead = min(work.stages, depth.y - depth.x);
+    int tile = blockIdx.x / work.split, ahead = p.choices ? 0 : min(work.stages, depth.y - depth.x);
     int2 place = work.place(tile);
     prefetch_map(x);
 #pragma unroll 1
     for (int i = 0; i < ahead; ++i) copy_items(i, place, depth.x + i);
     await_previous_kernel();
     while (true) {
+        if (p.choices) expert = expert_of(p, place.x * Shape::kRows / p.rows);
 #pragma unroll 1
-        for (int chunk = depth.x; chunk < depth.y; ++chunk, ring.advance(work.stages)) {
+        for (int chunk = depth.x; chunk < depth.y && expert >= 0; ++chunk, ring.advance(work.stages)) {
             if (ahead > 0) {
                 --ahead;
             } else {
@@ -144,33 +148,34 @@ __device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring
     }
     await_products<0>();
     pin(sums);
-    barrier_arrive(used);
+    if (chunks) barrier_arrive(used);
 }
 
 // A thread's sums come in fours: two rows of two outputs. The next four lie eight rows on.
 template <typename T, typename Shape>
-__device__ __forceinline__ void store_tile(const Product& p, int row, int output,
+__device__ __forceinline__ void store_tile(const Product& p, int expert, int row, int output,
                                            const float (&sums)[Shape::kOwnStrips][Shape::kSums]) {
 #pragma unroll
     for (int strip = 0; strip < Shape::kOwnStrips; ++strip, output += kStrip) {
-        const float2 bias = bias_of(p.w, output);
+        const float2 bias = bias_of(p.w, expert, output);
+        const Column<T> column(p, output);
         const float (&own)[Shape::kSums] = sums[strip];
-        const int rows_left = output < p.w.outputs ? p.rows - row : 0, stride = p.w.outputs;
+        const int rows_left = output < p.w.outputs ? p.groups * p.rows - row : 0, stride = column.stride;
         const auto store_with = [&](auto store) {
-            T* to = static_cast<T*>(p.y) + static_cast<int64_t>(row) * stride + output;
+            T* to = column.top + static_cast<int64_t>(row) * stride;
 #pragma unroll
             for (int i = 0; i < Shape::kSums / 2; to += (i % 2 ? 7 : 1) * stride, ++i)
                 store(i / 2 * 8 + i % 2 < rows_left, to,
                       rounded<T>(own[i / 2 * 4 + i % 2] + bias.x, own[i / 2 * 4 + i % 2 + 2] + bias.y));
         };
-        if (stride % 2 == 0) {
+        if (p.w.outputs % 2 == 0) {
             store_with([](bool inside, T* to, Pair<T> pair) {
                 if (inside) *reinterpret_cast<Pair<T>*>(to) = pair;
             });
         } else {
             store_with([&](bool inside, T* to, Pair<T> pair) {
                 if (inside) to[0] = pair.x;
-                if (inside && output + 1 < stride) to[1] = pair.y;
+                if (inside && output + 1 < p.w.outputs) to[1] = pair.y;
             });
         }
     }
@@ -194,14 +199,14 @@ __device__ __forceinline__ void store_split_tile(const Product& p, int split, in
     barrier_await(barrier, 0);
     for (int slot = warp; slot * split + rank < Shape::kParcels; slot += kWarps) {
         const int parcel = slot * split + rank, output = first_output + parcel % kWarps * kTile + lane / 4 * 2;
-        const float2 bias = bias_of(p.w, output);
+        const float2 bias = bias_of(p.w, 0, output);
         float4 total = {bias.x, bias.x, bias.y, bias.y};
         for (int sender = 0; sender < split; ++sender) {
             const float4 part = inbox[(slot * split + sender) * 32 + lane];
             total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
         }
-        store_outputs<T>(p, row + parcel / kWarps * 8, output, total.x, total.z);
-        store_outputs<T>(p, row + parcel / kWarps * 8 + 1, output, total.y, total.w);
+        store_outputs<T>(p, 0, row + parcel / kWarps * 8, output, total.x, total.z);
+        store_outputs<T>(p, 0, row + parcel / kWarps * 8 + 1, output, total.y, total.w);
     }
 }
 
@@ -234,7 +239,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
 
     if (warp >= Shape::kConsumers / 32) {
         if constexpr (Shape::kTakesRegisters) give_registers<56>();
-        if (threadIdx.x == Shape::kConsumers) produce<Shape>(p.w, x, work, ring, depth);
+        if (threadIdx.x == Shape::kConsumers) produce<Shape>(p, x, work, ring, depth);
         __syncwarp();
         if (work.split > 1) cluster_await();
     } else {
@@ -246,9 +251,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
             const int2 place = work.place(tile);
             const int row = place.x * Shape::kRows + lane % 4 * 2;
             const int first_output = place.y * Shape::kStrips * kStrip;
-            multiply<V, Shape>(p.w, work, ring, items + first_tile * p.w.item_bytes, depth.y - depth.x, sums);
+            const int expert = p.choices ? __shfl_sync(~0u, expert_of(p, place.x * Shape::kRows / p.rows), 0) : 0;
+            multiply<V, Shape>(p.w, work, ring, items + first_tile * p.w.item_bytes, expert < 0 ? 0 : depth.y - depth.x,
+                               sums);
             if (Shape::kOwnStrips > 1 || work.split == 1) {
-                store_tile<typename V::T, Shape>(p, row, first_output + first_tile * kTile + lane / 4 * 2, sums);
+                store_tile<typename V::T, Shape>(p, expert, row, first_output + first_tile * kTile + lane / 4 * 2,
+                                                 sums);
             } else {
                 const auto* inbox = reinterpret_cast<const float4*>(items + work.stages * Shape::kStrips * kStripTiles *
                                                                                 p.w.item_bytes);
@@ -260,38 +268,16 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
 }
 
 CUtensorMap map_of_inputs(const Product& p, int rows) {
-    static const auto encode = [] {
-        void* function = nullptr;
-        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-              "finding the driver");
-        if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
-        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
-    const cuuint64_t sizes[] = {static_cast<cuuint64_t>(p.width), static_cast<cuuint64_t>(p.rows)};
-    const cuuint64_t strides[] = {static_cast<cuuint64_t>(2 * p.x_stride)};
-    const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows)}, steps[] = {1, 1};
-    CUtensorMap map;
-    const auto attempt = [&] {
-        return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), sizes, strides, box, steps,
-                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    };
-    CUresult status = attempt();
-    if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until it makes a runtime call
-        int device = 0;
-        check(cudaGetDevice(&device), "finding the device");
-        check(cudaSetDevice(device), "entering the device");
-        status = attempt();
-    }
-    if (status != CUDA_SUCCESS)
-        throw std::runtime_error("the driver refuses the input's layout, with error " + std::to_string(status));
-    return map;
+    return map_of(p.x, CU_TENSOR_MAP_DATA_TYPE_UINT16, p.width, p.groups * p.rows, 2 * p.x_stride, 64, rows,
+                  CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 template <typename V, typename Tiles>
 bool launch_if_asked(const Product& p, const Tiling& t, void* stream) {
     if (t.rows != Tiles::kRows || t.outputs != Tiles::kStrips * kStrip) return false;
-    const Work work{(p.rows + t.rows - 1) / t.rows, (p.w.outputs + t.outputs - 1) / t.outputs, t.split, t.stages};
+    const Work work{(p.groups * p.rows + t.rows - 1) / t.rows, (p.w.outputs + t.outputs - 1) / t.outputs, t.split,
+                    t.stages};
+    if (p.choices && (p.rows % t.rows || t.split > 1)) return false;
     const int tiles = work.row_tiles * work.output_tiles;
     const bool covers = t.split > 1 ? Tiles::kOwnStrips == 1 && t.blocks == tiles * t.split : t.blocks <= tiles;
     if (!covers || t.split < 1 || t.split > std::min(kMostSplit, p.w.chunks) || t.stages < 2 || t.stages > kMostStages)

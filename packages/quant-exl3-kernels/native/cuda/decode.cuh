@@ -2,7 +2,7 @@
 // so that they are already the lane's part of a tensor-core operand.
 #pragma once
 
-#include "device.cuh"
+#include "warp.cuh"
 
 namespace exl3::cuda {
 
@@ -32,7 +32,9 @@ struct HalfPairCodebook {
 
     __device__ __forceinline__ uint32_t operator()(uint32_t first, uint32_t second) const {
         const uint32_t a = halves(first), b = halves(second);
-        return as_bits(__hadd2(as_half2(__byte_perm(a, b, 0x5410)), as_half2(__byte_perm(a, b, 0x7632))));
+        // Additions pick their halves for free, and the integer pipe is the busy one.
+        const auto sum = [](half2 h) { return as_bits(__hadd2(__low2half2(h), __high2half2(h))); };
+        return __byte_perm(sum(as_half2(a)), sum(as_half2(b)), 0x5410);
     }
 };
 

@@ -1,6 +1,6 @@
 // Whole matrices: decoding a trellis to plain numbers, and the stand-alone Hadamard transform.
 #include "api.h"
-#include "decode.cuh"
+#include "run.cuh"
 
 namespace exl3::cuda {
 namespace {
@@ -12,7 +12,8 @@ __device__ __forceinline__ void decode_any(const uint32_t* tile, const WideState
 }
 
 // One warp per tile.
-__global__ void reconstruct_tiles(const uint32_t* trellis, uint16_t* q, int64_t tiles, int n, int half_bits, Codebook codebook) {
+__global__ void reconstruct_tiles(const uint32_t* trellis, uint16_t* q, int64_t tiles, int n, int half_bits,
+                                  Codebook codebook) {
     const int64_t tile = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
     if (tile >= tiles) return;
     uint32_t pairs[4];
@@ -21,91 +22,82 @@ __global__ void reconstruct_tiles(const uint32_t* trellis, uint16_t* q, int64_t 
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const int position = 8 * threadIdx.x + i;
-        corner[size_t(tile_row(position)) * n + tile_column(position)] = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
+        corner[size_t(tile_row(position)) * n + tile_column(position)] =
+            static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
     }
 }
 
-// Entries (row, column) and (row, column + 1) of the 16 x 16 transform, normalised.
-__device__ __forceinline__ uint32_t hadamard16_pair(int row, int column) {
-    const float first = __popc(row & column) % 2 ? -0.25f : 0.25f;
-    return pack_halves(first, row % 2 ? -first : first);
-}
+// One thread block per 128 x 128 weights. Each warp first transforms a column of tiles along the inputs, and then
+// 16 rows along the outputs.
+__global__ void __launch_bounds__(256, 4) dequantize_blocks(const __grid_constant__ Segment segment, Dtype dtype) {
+    __shared__ uint2 rows[kBlock][kBlock / 4 + 2];  // float16, padded against bank conflicts
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    // Of an input's bits, 1, 2 and 6 pick a thread's register, and a tensor core takes the other four.
+    const auto input_of = [&](int registers, int rest) {
+        return registers / 4 * kStep + registers % 4 * 2 + rest % 2 + rest / 2 % 4 * kTile + rest / 8 * 8;
+    };
+    const int top = blockIdx.y * kBlock, column = blockIdx.x * kBlock + 4 * lane;
+    const uint2 svh = *reinterpret_cast<const uint2*>(segment.svh + column);
+    const float suh = load_half(segment.suh, top + input_of(warp, lane % 16)) / 2;
 
-// One thread block per 128 x 128 weights. H128 is H8 (x) H16: tensor cores apply H16 to both sides
-// of each tile, and H8 runs across tiles in registers, first along a band and then down a column.
-__global__ void __launch_bounds__(256) dequantize_blocks(const Segment segment, Dtype dtype) {
-    __shared__ uint4 exchange[kBlockTiles][kBlockTiles][33];  // padded against bank conflicts
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, words = tile_words(segment.half_bits);
-    const int row = lane / 4, column = lane % 4 * 2;
-    // Being symmetric, it serves as either operand.
-    const uint32_t h16[4] = {hadamard16_pair(row, column), hadamard16_pair(row + 8, column),
-                             hadamard16_pair(row, column + 8), hadamard16_pair(row + 8, column + 8)};
-    const WideStates states(segment.half_bits);
-    const uint32_t* band =
-        segment.trellis + (size_t(blockIdx.y * kBlockTiles + warp) * (segment.n / kTile) + blockIdx.x * kBlockTiles) * words;
-
-    float v[8][kBlockTiles];  // [the lane's element of a tile][tile]
+    half2 v[4][8];
+    with_form(segment, [&](auto form) {
+        using Run = typename decltype(form)::Run;
+        const typename decltype(form)::Values values(segment.codebook);
+        Run runs[2];
 #pragma unroll
-    for (int tile = 0; tile < kBlockTiles; ++tile) {
-        uint32_t pairs[4];
-        decode_any(band + tile * words, states, segment.codebook, pairs);
-        float left[2][4] = {}, both[2][4] = {};
-        mma(left[0], h16, pairs[0], pairs[1]);
-        mma(left[1], h16, pairs[2], pairs[3]);
-        const uint32_t rotated[4] = {pack_halves(left[0][0], left[0][1]), pack_halves(left[0][2], left[0][3]),
-                                     pack_halves(left[1][0], left[1][1]), pack_halves(left[1][2], left[1][3])};
-        mma(both[0], rotated, h16[0], h16[2]);
-        mma(both[1], rotated, h16[1], h16[3]);
+        for (int step = 0; step < 2; ++step) {
+            const size_t tile =
+                size_t(top / kTile + 4 * step + t) * (segment.n / kTile) + blockIdx.x * kBlockTiles + warp;
+            runs[step].load(reinterpret_cast<const char*>(segment.trellis) + tile * Run::kTileBytes +
+                            run_offset(segment.half_bits));
+        }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) v[i][tile] = both[i / 4][i % 4];
+        for (int i = 0; i < 32; ++i) {
+            if (i % 16 == 0) runs[i / 16].settle();
+            v[i % 4][i / 4] = as_half2(values(runs[i / 16].state(i % 16 * 2), runs[i / 16].state(i % 16 * 2 + 1)));
+        }
+    });
+    const uint32_t h16[4] = {hadamard16_pair(g, 2 * t), hadamard16_pair(g + 8, 2 * t), hadamard16_pair(g, 2 * t + 8),
+                             hadamard16_pair(g + 8, 2 * t + 8)};
+#pragma unroll
+    for (auto& eight : v) thread_hadamard(eight);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        float d[4] = {};
+        mma(d, h16, as_bits(v[i % 2 * 2][i / 2]), as_bits(v[i % 2 * 2 + 1][i / 2]));
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+            reinterpret_cast<uint32_t*>(rows[i / 2 * 16 + 8 * j + g])[8 * warp + i % 2 * 4 + t] =
+                pack_halves(d[2 * j], d[2 * j + 1]);
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) thread_hadamard(v[i]);
-#pragma unroll
-    for (int tile = 0; tile < kBlockTiles; ++tile)
-        exchange[warp][tile][lane] = {pack_halves(v[0][tile], v[1][tile]), pack_halves(v[2][tile], v[3][tile]),
-                                      pack_halves(v[4][tile], v[5][tile]), pack_halves(v[6][tile], v[7][tile])};
     __syncthreads();
 
-    // A thread now takes eight consecutive columns of one row in each band, for 16-byte stores.
-    const int my_row = 2 * warp + lane / 16, my_tile = lane % 16 / 2, my_half = lane % 2;
+    const TensorHadamard hadamard(false);
+    float scales[4];
+    widen(svh, scales);
+    const auto store_as = [&](Dtype known) {
 #pragma unroll
-    for (int b = 0; b < kBlockTiles; ++b)
+        for (int i = 0; i < 16; ++i) {
+            float w[4];
+            hadamard(rows[16 * warp + i][lane], w);
+            const float own = __shfl_sync(kWholeWarp, suh, i);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const auto* held = reinterpret_cast<const uint32_t*>(&exchange[b][my_tile][my_row % 8 * 4 + i]);
-            const float2 pair = __half22float2(as_half2(held[2 * my_half + my_row / 8]));
-            v[2 * i][b] = pair.x, v[2 * i + 1][b] = pair.y;
+            for (int j = 0; j < 4; ++j) w[j] *= own * scales[j];
+            const size_t at =
+                (size_t(top + input_of(warp, 0)) * segment.n + column) / 4 + input_of(0, i) * (segment.n / 4);
+            if (known == Dtype::kFloat) static_cast<float4*>(segment.y)[at] = {w[0], w[1], w[2], w[3]};
+            else static_cast<uint2*>(segment.y)[at] = {pack_as(known, w[0], w[1]), pack_as(known, w[2], w[3])};
         }
-    const int out_column = blockIdx.x * kBlock + lane % 16 * 8;
-    float svh[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) thread_hadamard(v[i]), svh[i] = load_half(segment.svh, out_column + i) / kBlockTiles;
-#pragma unroll
-    for (int b = 0; b < kBlockTiles; ++b) {
-        const int out_row = blockIdx.y * kBlock + b * kTile + my_row;
-        const float suh = load_half(segment.suh, out_row);
-        const size_t at = size_t(out_row) * segment.n + out_column;
-        float w[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) w[i] = v[i][b] * suh * svh[i];
-        if (dtype == Dtype::kFloat) {
-            auto* out = reinterpret_cast<float4*>(static_cast<float*>(segment.y) + at);
-            out[0] = {w[0], w[1], w[2], w[3]}, out[1] = {w[4], w[5], w[6], w[7]};
-            continue;
-        }
-        const auto pack = [&](int i) {
-            if (dtype == Dtype::kHalf) return pack_halves(w[i], w[i + 1]);
-            const nv_bfloat162 pair = __floats2bfloat162_rn(w[i], w[i + 1]);
-            return *reinterpret_cast<const uint32_t*>(&pair);
-        };
-        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(segment.y) + at) = {pack(0), pack(2), pack(4), pack(6)};
-    }
+    };
+    if (dtype == Dtype::kHalf) store_as(Dtype::kHalf);
+    else if (dtype == Dtype::kBfloat) store_as(Dtype::kBfloat);
+    else store_as(Dtype::kFloat);
 }
 
 // One warp per 128 values.
-__global__ void hadamard_blocks(const void* x, void* y, const float* pre, const float* post, float scale, int64_t blocks,
-                                int columns, Dtype dtype) {
+__global__ void hadamard_blocks(const void* x, void* y, const float* pre, const float* post, float scale,
+                                int64_t blocks, int columns, Dtype dtype) {
     const int64_t block = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
     if (block >= blocks) return;
     const size_t at = block * kBlock + threadIdx.x * 4;
@@ -115,7 +107,8 @@ __global__ void hadamard_blocks(const void* x, void* y, const float* pre, const 
     for (int i = 0; i < 4; ++i) v[i] = load_as_float(x, at + i, dtype) * (pre ? pre[column + i] : 1.0f);
     warp_hadamard(v);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) store_float(y, at + i, v[i] * kHadamardNorm * scale * (post ? post[column + i] : 1.0f), dtype);
+    for (int i = 0; i < 4; ++i)
+        store_float(y, at + i, v[i] * kHadamardNorm * scale * (post ? post[column + i] : 1.0f), dtype);
 }
 
 constexpr int kWarps = 8;
@@ -145,15 +138,16 @@ void reconstruct(const uint32_t* trellis, void* q, int k, int n, int half_bits, 
 }
 
 void dequantize(const Segment& segment, int k, Dtype dtype, void* stream) {
-    dequantize_blocks<<<dim3(segment.n / kBlock, k / kBlock), 256, 0, static_cast<cudaStream_t>(stream)>>>(segment, dtype);
+    dequantize_blocks<<<dim3(segment.n / kBlock, k / kBlock), 256, 0, static_cast<cudaStream_t>(stream)>>>(segment,
+                                                                                                           dtype);
     check(cudaGetLastError(), "launching the EXL3 dequantization");
 }
 
 void hadamard(const void* x, void* y, const float* pre, const float* post, float scale, int64_t rows, int columns,
               Dtype dtype, void* stream) {
     const int64_t blocks = rows * (columns / kBlock);
-    hadamard_blocks<<<warp_grid(blocks), dim3(32, kWarps), 0, static_cast<cudaStream_t>(stream)>>>(x, y, pre, post, scale, blocks,
-                                                                                                 columns, dtype);
+    hadamard_blocks<<<warp_grid(blocks), dim3(32, kWarps), 0, static_cast<cudaStream_t>(stream)>>>(
+        x, y, pre, post, scale, blocks, columns, dtype);
     check(cudaGetLastError(), "launching the Hadamard transform");
 }
 

@@ -32,6 +32,7 @@ struct Shared {
     unsigned cheapest;
     int seam;
     bool closed;
+    unsigned long long taken;
 };
 
 template <int kHalfBits>
@@ -143,6 +144,18 @@ struct Viterbi {
         return shared.cheapest & 0xFFFF;
     }
 
+    // The history is far larger than L2, so each step back would wait for memory. A few steps on, the path can
+    // only be at nodes whose low bits are known already, and those are few enough to fetch them all.
+    __device__ __forceinline__ void fetch_ahead(int position, int node) const {
+        constexpr int kAhead = kHalfBits <= 4 ? 12 / kHalfBits - 1 : 1;
+        if (kHalfBits > 8 || position < kAhead) return;
+        const int passed = end_bit(kHalfBits, position) - end_bit(kHalfBits, position - kAhead - 1);
+        const int known = 16 - new_bits(kHalfBits, position + 1) - passed;
+        const uint16_t* first = history + (position - kAhead) * kNodes + (node >> passed);
+        for (int top = threadIdx.x << known; top < kStates >> new_bits(kHalfBits, position - kAhead); top += 32 << known)
+            prefetch(first + top);
+    }
+
     // One warp follows the best path into `node` at the end, and returns its first node. If the
     // states hold another path of the same pass, the two are equal from where they first meet.
     __device__ __forceinline__ int trace(int node, bool may_merge) {
@@ -150,6 +163,7 @@ struct Viterbi {
 #pragma unroll 1
         for (int i = kTileWeights - 1; i >= 0; --i) {
             const int a = new_bits(kHalfBits, i), b = new_bits(kHalfBits, i + 1);
+            fetch_ahead(i, node);
             unsigned least = ~0u;  // the cost, with the candidate's number in its last eight bits
 #pragma unroll
             for (int round = 0; round < kRounds; ++round) {
@@ -189,19 +203,22 @@ struct Viterbi {
 
 template <int kHalfBits>
 __global__ void __launch_bounds__(kThreads, 1)
-    search_tiles(const float* targets, float* values, uint16_t* states, int64_t tiles, Codebook codebook, uint16_t* history) {
+    search_tiles(const float* targets, float* values, uint16_t* states, int64_t tiles, Codebook codebook, uint16_t* history,
+ unsigned long long* taken) {
     extern __shared__ __align__(16) uint16_t costs[];
     __shared__ Shared shared;
     Viterbi<kHalfBits> viterbi{shared, costs, history + size_t(blockIdx.x) * (kTileWeights + 1) * node_count(kHalfBits), codebook};
     viterbi.fill_table();
-    for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    for (int64_t tile = blockIdx.x; tile < tiles; tile = gridDim.x + shared.taken) {
         const int64_t at = tile * kTileWeights + threadIdx.x;
         if (threadIdx.x < kTileWeights) shared.targets[threadIdx.x] = fminf(fmaxf(targets[at], -kTargetLimit), kTargetLimit);
         viterbi.solve();
+        if (threadIdx.x == kThreads - 1) shared.taken = atomicAdd(taken, 1);  // tiles with a second pass take longer
         if (threadIdx.x < kTileWeights) {
             states[at] = shared.states[threadIdx.x];
             values[at] = __low2float(as_half2(value_pair(codebook, shared.states[threadIdx.x])));
         }
+        __syncthreads();
     }
 }
 
@@ -210,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 size_t search_history_bytes(int half_bits) { return size_t{kTileWeights + 1} * node_count(half_bits) * sizeof(uint16_t); }
 
 void search(const float* targets, float* values, uint16_t* states, int64_t tiles, int half_bits, Codebook codebook,
-            void* history, int blocks, void* stream) {
+            void* history, void* counter, int blocks, void* stream) {
     using Kernel = decltype(&search_tiles<8>);
     static const Kernel up_to_four[] = {search_tiles<2>, search_tiles<3>, search_tiles<4>, search_tiles<5>,
                                         search_tiles<6>, search_tiles<7>, search_tiles<8>};
@@ -219,7 +236,7 @@ void search(const float* targets, float* values, uint16_t* states, int64_t tiles
     const int shared_bytes = cost_buffers(half_bits) * node_count(half_bits) * sizeof(uint16_t);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "preparing the tile search");
     kernel<<<blocks, kThreads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(targets, values, states, tiles, codebook,
-                                                                                 static_cast<uint16_t*>(history));
+                                                                                 static_cast<uint16_t*>(history), static_cast<unsigned long long*>(counter));
     check(cudaGetLastError(), "launching the tile search");
 }
 

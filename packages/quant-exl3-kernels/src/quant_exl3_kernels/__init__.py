@@ -2,6 +2,7 @@
 
 from ._devices import describe, instruction_set, instruction_sets, unavailable_reason
 from ._format import CODEBOOKS, RATES, Codebook
+from ._grouped import Stack, linear_grouped
 from ._hadamard import hadamard, paley_matrix
 from ._matmul import half_gemm, linear, linear_many
 from ._packing import pack_signs, pack_trellis, unpack_trellis
@@ -16,6 +17,7 @@ __all__ = [
     "INTERFACE",
     "RATES",
     "Codebook",
+    "Stack",
     "Weight",
     "dequantize",
     "describe",
@@ -24,6 +26,7 @@ __all__ = [
     "instruction_set",
     "instruction_sets",
     "linear",
+    "linear_grouped",
     "linear_many",
     "pack_signs",
     "pack_trellis",

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from . import _native
+from ._schedule import Gpu
 
 _FASTEST = _native.cpu_instruction_sets()[0]
 _forced = threading.local()
@@ -85,5 +86,7 @@ def stream_of(device: torch.device) -> int:
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def gpu(device: torch.device) -> Gpu:
+    facts = torch.cuda.get_device_properties(device)
+    is_hopper = (facts.major, facts.minor) == (9, 0) and "90a" in _native.cuda_architectures.split()
+    return Gpu(facts.multi_processor_count, is_hopper)

@@ -1,15 +1,16 @@
 """The fused linear layer, and the dense product."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
-from . import _devices, _native, _schedule
-from ._format import DTYPE_CODES, Codebook, require_dtype, require_last_dimension
+from . import _devices, _launch, _native, _schedule
+from ._format import require_dtype, require_last_dimension
 from ._weight import Weight, dequantize
 
 _MAX_ROWS = 2**31 - 1
+_Held = TypeVar("_Held")
 
 
 def linear(x: torch.Tensor, weight: Weight) -> torch.Tensor:
@@ -26,6 +27,15 @@ def linear_many(x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor
 
     Each may have its own scales, width, rate and codebook.
     """
+    require_input(x, weights)
+    if not weights:
+        return []
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+        return cast(list[torch.Tensor], _linear_op(x, *fields_of(weights)))
+    return _run(x, weights)  # the dispatcher would double the time that a call takes on the host
+
+
+def require_input(x: torch.Tensor, weights: Sequence[Weight]) -> None:
     require_dtype("x", x, torch.float16, torch.bfloat16, torch.float32)
     for weight in weights:
         require_last_dimension("x", x, weight.in_features)
@@ -33,20 +43,6 @@ def linear_many(x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor
             raise ValueError(f"x is on {x.device}, but the weight is on {weight.trellis.device}")
         if weight._k != weights[0]._k:
             raise ValueError(f"the weights are padded to different depths, {weights[0]._k} and {weight._k}")
-    if not weights:
-        return []
-    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
-        outputs: list[torch.Tensor] = _linear_op(
-            x,
-            [w.trellis for w in weights],
-            [w.suh for w in weights],
-            [w.svh for w in weights],
-            [w.bias for w in weights],
-            ",".join([w.codebook for w in weights]),
-            [w.out_features for w in weights],
-        )
-        return outputs
-    return _run(x, weights)  # the dispatcher would double the time that a call takes on the host
 
 
 def _run(x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor]:
@@ -55,35 +51,18 @@ def _run(x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor]:
         raise ValueError(f"x has {rows} rows; the limit is {_MAX_ROWS}")
     with _devices.entered(x.device):
         if x.is_cuda:
-            if 0 < rows <= _schedule.GPU_FUSED_ROWS:
-                return _fused_cuda(x.contiguous(), rows, weights)
+            if rows and (outputs := _launch.product(x.contiguous(), rows, weights)):
+                return outputs
         elif rows and (rows <= _schedule.PORTABLE_FUSED_ROWS or _devices.current_instruction_set() != "portable"):
             return [y.to(x.dtype) for y in _fused_cpu(x.float().contiguous(), rows, weights)]
         return [_dense(x, weight) for weight in weights]
 
 
-def _outputs(x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor]:
-    return [x.new_empty((*x.shape[:-1], weight.out_features)) for weight in weights]
-
-
 def _fused_cpu(x: torch.Tensor, rows: int, weights: Sequence[Weight]) -> list[torch.Tensor]:
-    outputs = _outputs(x, weights)
+    outputs = [x.new_empty((*x.shape[:-1], weight.out_features)) for weight in weights]
     segments = [weight._segment(y) for weight, y in zip(weights, outputs, strict=True)]
     isa, threads = _devices.current_instruction_set(), torch.get_num_threads()
     _native.cpu_matmul(x.data_ptr(), rows, weights[0]._k, x.shape[-1], segments, isa, threads)
-    return outputs
-
-
-def _fused_cuda(x: torch.Tensor, rows: int, weights: Sequence[Weight]) -> list[torch.Tensor]:
-    if len(weights) > (limit := _native.cuda_max_segments):
-        return _fused_cuda(x, rows, weights[:limit]) + _fused_cuda(x, rows, weights[limit:])
-    outputs, device = _outputs(x, weights), x.device
-    segments = [weight._segment(y) for weight, y in zip(weights, outputs, strict=True)]
-    k, n = weights[0]._k, sum([weight._n for weight in weights])
-    splits = _schedule.depth_splits(rows, k, n, _devices.multiprocessors(device))
-    workspace = x.new_empty(_native.cuda_matmul_workspace_bytes(rows, k, n, len(weights), splits), dtype=torch.uint8)
-    source = (x.data_ptr(), rows, k, x.shape[-1], DTYPE_CODES[x.dtype])
-    _native.cuda_matmul(*source, segments, splits, workspace.data_ptr(), _devices.stream_of(device))
     return outputs
 
 
@@ -94,35 +73,35 @@ def _dense(x: torch.Tensor, weight: Weight) -> torch.Tensor:
         return torch.nn.functional.linear(x.to(dtype), dequantize(weight, dtype).T, bias).to(x.dtype)
 
 
-def _weights(
-    in_features: int,
-    trellis: Sequence[torch.Tensor],
-    suh: Sequence[torch.Tensor],
-    svh: Sequence[torch.Tensor],
-    bias: Sequence[torch.Tensor | None],
-    codebooks: str,
-    out_features: Sequence[int],
-) -> list[Weight]:
-    names = cast(list[Codebook], codebooks.split(","))
+SCHEMA = "Tensor[] trellis, Tensor[] suh, Tensor[] svh, Tensor?[] bias, str codebooks, SymInt[] out_features"
+
+
+def fields_of(weights: Sequence[Any]) -> tuple[Any, ...]:
+    """Weights or stacks, as an operator takes them."""
+    tensors = [[getattr(weight, name) for weight in weights] for name in ("trellis", "suh", "svh", "bias")]
+    return *tensors, ",".join([weight.codebook for weight in weights]), [weight.out_features for weight in weights]
+
+
+def from_fields(kind: Callable[..., _Held], in_features: int, *fields: Any) -> list[_Held]:
+    *tensors, codebooks, widths = fields
     return [
-        Weight(t, u, v, b, codebook=codebook, in_features=in_features, out_features=n)
-        for t, u, v, b, codebook, n in zip(trellis, suh, svh, bias, names, out_features, strict=True)
+        kind(*own, codebook=codebook, in_features=in_features, out_features=width)
+        for *own, codebook, width in zip(*tensors, codebooks.split(","), widths, strict=True)
     ]
 
 
-_WEIGHTS = "Tensor[] trellis, Tensor[] suh, Tensor[] svh, Tensor?[] bias, str codebooks, SymInt[] out_features"
-
-
-@torch.library.custom_op("quant_exl3::linear", mutates_args=(), schema=f"(Tensor x, {_WEIGHTS}) -> Tensor[]")
+@torch.library.custom_op("quant_exl3::linear", mutates_args=(), schema=f"(Tensor x, {SCHEMA}) -> Tensor[]")
 def _linear_op(x: torch.Tensor, *fields: Any) -> list[torch.Tensor]:
-    return _run(x, _weights(x.shape[-1], *fields))
+    return _run(x, from_fields(Weight, x.shape[-1], *fields))
 
 
 @torch.library.custom_op(
-    "quant_exl3::linear_backward", mutates_args=(), schema=f"(Tensor[] grads, SymInt size, {_WEIGHTS}) -> Tensor"
+    "quant_exl3::linear_backward", mutates_args=(), schema=f"(Tensor[] grads, SymInt size, {SCHEMA}) -> Tensor"
 )
 def _backward_op(grads: list[torch.Tensor], size: int, *fields: Any) -> torch.Tensor:
-    terms = [grad @ dequantize(w, grad.dtype).T for grad, w in zip(grads, _weights(size, *fields), strict=True)]
+    terms = [
+        grad @ dequantize(w, grad.dtype).T for grad, w in zip(grads, from_fields(Weight, size, *fields), strict=True)
+    ]
     return sum(terms[1:], terms[0])
 
 

@@ -23,6 +23,7 @@ def cuda_search(
     half_bits: int,
     codebook: int,
     history: int,
+    counter: int,
     blocks: int,
     stream: int,
     /,
@@ -32,16 +33,6 @@ def cuda_dequantize(segment: _Segment, k: int, dtype: int, stream: int, /) -> No
 def cuda_hadamard(
     x: int, y: int, pre: int, post: int, scale: float, rows: int, columns: int, dtype: int, stream: int, /
 ) -> None: ...
-def cuda_matmul_workspace_bytes(rows: int, k: int, n: int, segments: int, splits: int, /) -> int: ...
 def cuda_matmul(
-    x: int,
-    rows: int,
-    k: int,
-    in_features: int,
-    dtype: int,
-    segments: Sequence[_Segment],
-    splits: int,
-    workspace: int,
-    stream: int,
-    /,
-) -> None: ...
+    source: Sequence[int], segments: Sequence[_Segment], plan: Sequence[int], workspace: int, stream: int, /
+) -> int: ...

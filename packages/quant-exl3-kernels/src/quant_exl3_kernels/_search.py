@@ -22,9 +22,10 @@ def search_tiles(targets: torch.Tensor, bits: float, codebook: Codebook = "mul1"
     job = (targets.data_ptr(), values.data_ptr(), states.data_ptr(), tiles, half_bits, code)
     with _devices.entered(device):
         if tiles and targets.is_cuda:
-            blocks = min(tiles, _devices.multiprocessors(device))
+            blocks = min(tiles, _devices.gpu(device).multiprocessors)
             history = targets.new_empty(blocks * _native.cuda_search_history_bytes(half_bits), dtype=torch.uint8)
-            _native.cuda_search(*job, history.data_ptr(), blocks, _devices.stream_of(device))
+            counter = targets.new_zeros((), dtype=torch.int64)
+            _native.cuda_search(*job, history.data_ptr(), counter.data_ptr(), blocks, _devices.stream_of(device))
         elif tiles:
             _native.cpu_search(*job, _devices.current_instruction_set(), torch.get_num_threads())
     return values, states

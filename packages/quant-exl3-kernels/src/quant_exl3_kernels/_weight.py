@@ -57,10 +57,10 @@ class Weight:
             if vector is not None:
                 require_dtype(name, vector, torch.float16)
                 require_vector(name, vector, length, trellis.device)
-        # The GPU copies the trellis 16 bytes at a time. The CPU reads words, so mapped files stay mapped.
+        # A GPU reads up to 16 bytes at a time. The CPU reads words, so mapped files stay mapped.
         self.trellis = aligned(trellis, 16 if trellis.is_cuda else 4)
-        self.suh, self.svh = suh.contiguous(), svh.contiguous()
-        self.bias = None if bias is None else bias.contiguous()
+        self.suh, self.svh = (aligned(vector, 8 if trellis.is_cuda else 2) for vector in (suh, svh))
+        self.bias = None if bias is None else aligned(bias, 8 if trellis.is_cuda else 2)
         self.codebook = codebook
         self.in_features = _true_size("in_features", in_features, self._k)
         self.out_features = _true_size("out_features", out_features, self._n)

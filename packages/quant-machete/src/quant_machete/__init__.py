@@ -1,8 +1,9 @@
 """Matmul with 4- and 8-bit integer weights on NVIDIA GPUs. Only the names in `__all__` are public."""
 
+from ._bundle import Bundle
 from ._devices import describe, unavailable_reason
 from ._linear import Linear
-from ._matmul import dequantize, matmul
+from ._matmul import dequantize, matmul, matmul_grouped, matmul_many
 from ._weight import Portable, Weight, packed_bytes, prepack, unsupported_reason
 
 INTERFACE = 1
@@ -10,12 +11,15 @@ INTERFACE = 1
 
 __all__ = [
     "INTERFACE",
+    "Bundle",
     "Linear",
     "Portable",
     "Weight",
     "dequantize",
     "describe",
     "matmul",
+    "matmul_grouped",
+    "matmul_many",
     "packed_bytes",
     "prepack",
     "unavailable_reason",

@@ -31,5 +31,7 @@ def product(
     y: int,
     plan: Sequence[int],
     stream: int,
+    cuts: Sequence[int],
+    grouping: Sequence[int],
     /,
 ) -> None: ...

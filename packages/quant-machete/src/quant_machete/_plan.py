@@ -95,3 +95,19 @@ def plan(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Pla
         return streaming(rows, outputs, gpu)
     time, best = min(tilings(rows, inputs, outputs, item_bytes, gpu))
     return streaming(rows, outputs, gpu) if rows <= 16 and _streaming_time(inputs, outputs, gpu) < time else best
+
+
+@functools.lru_cache(4096)
+def grouped(groups: int, rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Plan:
+    """For groups of rows that each have their own weight. A tile must lie inside one group."""
+    fitting = [
+        (time, own)
+        for time, own in tilings(groups * rows, inputs, outputs, item_bytes, gpu)
+        if own.split == 1 and rows % own.rows == 0
+    ]
+    if fitting:
+        return min(fitting)[1]
+    whole = streaming(rows, outputs, gpu)
+    return whole._replace(
+        blocks=max(1, min(whole.blocks, 2 * gpu.multiprocessors // (groups * _count(rows, whole.rows))))
+    )

@@ -1,4 +1,4 @@
-// y = ((x * suh) H) Q H * svh + bias for several matrices at once, as a chain of three kernels:
+// The product for a moderate number of rows on any GPU, as a chain of three kernels:
 //
 //   rotate    scales and transforms each row, into float16 in tensor-core order
 //   multiply  streams the trellis, decodes it in registers and sums a slice of the depth
@@ -7,10 +7,9 @@
 // On Hopper and later each starts while the one before still runs, so `multiply` has its first
 // weights in shared memory by the time the activations are ready.
 #include <algorithm>
-#include <atomic>
 
-#include "api.h"
 #include "decode.cuh"
+#include "product.cuh"
 
 namespace exl3::cuda {
 namespace {
@@ -25,11 +24,8 @@ EXL3_HELPER int stage_words(int tile_stride, int groups) {
     return kStageBands * (kBlockTiles * tile_stride + groups * kGroupWords);
 }
 
-struct Problem {
-    Input input;
-    Segment segments[kMaxSegments];
-    int end_block[kMaxSegments];  // running total of 128-column blocks
-    int groups;                   // of rows in one chunk, which one thread block multiplies
+struct Problem : Product {
+    int octets;  // of rows in one chunk, which one thread block multiplies
     int chunks;
     int splits;
     int n;
@@ -37,16 +33,6 @@ struct Problem {
     float* row_scales;  // [segment][row]
     float* partial;     // [split][row][n]
 };
-
-struct Owner {
-    int segment, block;
-};
-
-__device__ __forceinline__ Owner owner_of(const Problem& p, int block) {
-    int segment = 0;
-    while (block >= p.end_block[segment]) ++segment;
-    return {segment, segment ? block - p.end_block[segment - 1] : block};
-}
 
 // One thread block per row and segment. A power of two per row keeps the result inside float16's
 // range, whatever the size of the activations and scales.
@@ -81,7 +67,7 @@ __global__ void __launch_bounds__(1024) rotate(const __grid_constant__ Problem p
     const float shrink = __uint_as_float((261 - exponent) << 23);
     if (threadIdx.x == 0) p.row_scales[blockIdx.y * input.rows + row] = __uint_as_float((exponent - 7) << 23);
 
-    const int chunk_rows = p.groups * kGroupRows, band_words = p.groups * kGroupWords;
+    const int chunk_rows = p.octets * kGroupRows, band_words = p.octets * kGroupWords;
     uint32_t* out = p.rotated + size_t(blockIdx.y * p.chunks + row / chunk_rows) * (input.k / kTile) * band_words +
                     row % chunk_rows * 8 + lane % 2 * 4 + lane / 2 % 2;
 #pragma unroll 2
@@ -121,14 +107,14 @@ __device__ __forceinline__ void multiply_block(const Problem& p, Owner owner, ui
         const uint32_t* from = weights + step * kStageBands * band_words;
 #pragma unroll
         for (int word = 0; word < kStride; word += 16)
-            if (word + lane % 4 * 4 < words) copy_async(to + word, from + word);
+            if (word + lane % 4 * 4 < words) copy_async(shared_address(to + word), from + word);
     };
     const uint32_t* inputs = p.rotated + (size_t(owner.segment * p.chunks + blockIdx.z) * all_steps + first) * kInputWords;
     const auto fetch_inputs = [&](int step, int stage) {
 #pragma unroll
         for (int base = 0; base < kInputWords; base += 4 * kThreads) {
             const int word = base + 4 * threadIdx.x;
-            if (word < kInputWords) copy_async(shared + stage * kStageWords + kWeightWords + word, inputs + step * kInputWords + word);
+            if (word < kInputWords) copy_async(shared_address(shared + stage * kStageWords + kWeightWords + word), inputs + step * kInputWords + word);
         }
     };
 
@@ -201,10 +187,10 @@ __global__ void __launch_bounds__(kThreads, kGroups <= 2 ? 8 : 4) multiply(const
 
 // One warp per row and block of 128 columns.
 __global__ void finish(const __grid_constant__ Problem p) {
-    const int row = blockIdx.y * blockDim.y + threadIdx.y;
+    const int row = blockIdx.y * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
     const Owner owner = owner_of(p, blockIdx.x);
     const Segment& segment = p.segments[owner.segment];
-    const int column = owner.block * kBlock + threadIdx.x * 4;
+    const int column = owner.block * kBlock + lane * 4;
     allow_next_kernel();
     float scale[4], bias[4];
 #pragma unroll
@@ -216,7 +202,7 @@ __global__ void finish(const __grid_constant__ Problem p) {
     if (row >= p.input.rows) return;
 
     const float row_scale = __ldcg(p.row_scales + owner.segment * p.input.rows + row);
-    const float* partial = p.partial + size_t(row) * p.n + blockIdx.x * kBlock + threadIdx.x * 4;
+    const float* partial = p.partial + size_t(row) * p.n + blockIdx.x * kBlock + lane * 4;
     float v[4] = {};
     constexpr int kInFlight = 16;
     for (int first = 0; first < p.splits; first += kInFlight) {
@@ -236,70 +222,28 @@ __global__ void finish(const __grid_constant__ Problem p) {
                         fmaf(v[i] * (scale[i] / kBlock), row_scale, bias[i]), p.input.dtype);
 }
 
-// Whether the code that this device runs has the waits in it. A new GPU may be running old PTX.
-bool can_overlap() {
-    static std::atomic<int> known[64];
-    int device;
-    check(cudaGetDevice(&device), "finding the current device");
-    if (device >= 64) return false;
-    if (!known[device]) {
-        cudaFuncAttributes attributes;
-        check(cudaFuncGetAttributes(&attributes, rotate), "loading the EXL3 matmul");
-        known[device] = attributes.ptxVersion;
-    }
-    return known[device] >= 90;
-}
-
-int groups_for(int rows) { return rows <= 8 ? 1 : rows <= 16 ? 2 : rows <= 32 ? 4 : 8; }
-
-struct Layout {
-    int groups, chunks;
-    size_t partial, row_scales, total;  // byte offsets; the rotated inputs come first
-
-    Layout(int rows, int k, int n, int segments, int splits)
-        : groups(groups_for(rows)),
-          chunks((rows - 1) / (groups * kGroupRows) + 1),
-          partial(size_t(segments) * chunks * groups * kGroupRows * k * sizeof(half)),
-          row_scales(partial + size_t(splits) * rows * n * sizeof(float)),
-          total(row_scales + size_t(segments) * rows * sizeof(float)) {}
-};
-
 }  // namespace
 
-size_t matmul_workspace_bytes(int rows, int k, int n, int segments, int splits) {
-    return Layout(rows, k, n, segments, splits).total;
-}
+size_t chain_product(const Product& product, int splits, void* workspace, void* stream) {
+    const int rows = product.input.rows, k = product.input.k;
+    Problem p{product, rows <= 8 ? 1 : rows <= 16 ? 2 : rows <= 32 ? 4 : 8};
+    p.chunks = (rows - 1) / (p.octets * kGroupRows) + 1, p.splits = splits, p.n = p.blocks * kBlock;
+    Workspace room{workspace};
+    p.rotated = room.take<uint32_t>(size_t(p.count) * p.chunks * p.octets * kGroupRows * k / 2);
+    p.partial = room.take<float>(size_t(splits) * rows * p.n);
+    p.row_scales = room.take<float>(p.count * rows);
+    if (!workspace) return room.used;
 
-void matmul(const Input& input, const std::vector<Segment>& segments, int splits, void* workspace, void* stream) {
-    const int count = static_cast<int>(segments.size());
-    if (count > kMaxSegments) throw std::invalid_argument("too many matrices for one launch");
-    Problem p{input};
     int stride = 0;
-    for (int s = 0; s < count; ++s) {
-        p.segments[s] = segments[s];
-        p.n += segments[s].n;
-        p.end_block[s] = p.n / kBlock;
-        stride = std::max(stride, tile_stride(segments[s].half_bits));
-    }
-    const Layout layout(input.rows, input.k, p.n, count, splits);
-    p.groups = layout.groups, p.chunks = layout.chunks, p.splits = splits;
-    p.rotated = static_cast<uint32_t*>(workspace);
-    p.partial = reinterpret_cast<float*>(static_cast<char*>(workspace) + layout.partial);
-    p.row_scales = reinterpret_cast<float*>(static_cast<char*>(workspace) + layout.row_scales);
-
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = can_overlap() ? 1 : 0;
-    const auto launch = [&](void (*kernel)(Problem), dim3 grid, dim3 block, size_t shared_bytes) {
-        const cudaLaunchConfig_t config{grid, block, shared_bytes, static_cast<cudaStream_t>(stream), &overlap, attributes};
-        check(cudaLaunchKernelEx(&config, kernel, p), "launching the EXL3 matmul");
-    };
-    launch(rotate, dim3(input.rows, count), 32 * std::min(32, input.k / kBlock), 0);
-    launch(p.groups == 1 ? multiply<1> : p.groups == 2 ? multiply<2> : p.groups == 4 ? multiply<4> : multiply<8>,
-           dim3(p.n / kBlock, splits, p.chunks), kThreads, stage_count(p.groups) * stage_words(stride, p.groups) * sizeof(uint32_t));
-    const int warps = std::min(input.rows, 4);
-    launch(finish, dim3(p.n / kBlock, (input.rows - 1) / warps + 1), dim3(32, warps), 0);
+    for (int s = 0; s < p.count; ++s) stride = std::max(stride, tile_stride(p.segments[s].half_bits));
+    launch<rotate, false>({dim3(rows, p.count), 32 * std::min(32, k / kBlock)}, stream, p);
+    const Shape shape{dim3(p.blocks, splits, p.chunks), kThreads, 4 * stage_count(p.octets) * stage_words(stride, p.octets)};
+    if (p.octets == 1) launch<multiply<1>, false>(shape, stream, p);
+    else if (p.octets == 2) launch<multiply<2>, false>(shape, stream, p);
+    else if (p.octets == 4) launch<multiply<4>, false>(shape, stream, p);
+    else launch<multiply<8>, false>(shape, stream, p);
+    launch<finish, false>({dim3(p.blocks, (rows + 3) / 4), 128}, stream, p);
+    return room.used;
 }
 
 }  // namespace exl3::cuda

@@ -2,10 +2,42 @@
 #pragma once
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 
-#include "expand.cuh"
+#include "device.cuh"
 
-namespace machete {
+namespace quant {
+
+// Describes a matrix, and the boxes that are copied from it, to the copy engine.
+inline CUtensorMap map_of(const void* start, CUtensorMapDataType type, cuuint64_t columns, cuuint64_t rows,
+                          cuuint64_t row_bytes, cuuint32_t box_columns, cuuint32_t box_rows,
+                          CUtensorMapSwizzle swizzle) {
+    static const auto encode = [] {
+        void* function = nullptr;
+        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+              "finding the driver");
+        if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
+        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    }();
+    const cuuint64_t sizes[] = {columns, rows};
+    const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
+    CUtensorMap map;
+    const auto attempt = [&] {
+        return encode(&map, type, 2, const_cast<void*>(start), sizes, &row_bytes, box, steps,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    CUresult status = attempt();
+    if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has none until it makes a runtime call
+        int device = 0;
+        check(cudaGetDevice(&device), "finding the device");
+        check(cudaSetDevice(device), "entering the device");
+        status = attempt();
+    }
+    if (status != CUDA_SUCCESS)
+        throw std::runtime_error("the driver refuses a matrix's layout, with error " + std::to_string(status));
+    return map;
+}
 
 __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -39,6 +71,10 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
             to),
         "l"(&map), "r"(column), "r"(row), "r"(barrier)
         : "memory");
+}
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int column, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row)
+                 : "memory");
 }
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -95,13 +131,20 @@ __device__ __forceinline__ uint32_t describe_rows(uint32_t address) {
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 #define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64                                                           \
-    NAMES_32                                                               \
-        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_64                                                       \
+    NAMES_32                                                           \
+    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_128                                                                      \
+    NAMES_64                                                                           \
+        ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"             \
+        ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
+        ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+        ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define WGMMA_OF(type, rows, count, operands, rows_name)                                               \
     asm volatile("{ .reg .b64 b; mov.b64 b, {" rows_name                                               \
                  ", 0x40000040};"                                                                      \
@@ -121,5 +164,6 @@ WGMMA(16, 8, "{%8,%9,%10,%11}", "%12")
 WGMMA(32, 16, "{%16,%17,%18,%19}", "%20")
 WGMMA(64, 32, "{%32,%33,%34,%35}", "%36")
 WGMMA(128, 64, "{%64,%65,%66,%67}", "%68")
+WGMMA(256, 128, "{%128,%129,%130,%131}", "%132")
 
-}  // namespace machete
+}  // namespace quant

@@ -1,4 +1,4 @@
-// Choosing a kernel's variant, and launching it.
+// What the kernel packages share on every GPU: launching, and asynchronous copies.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,11 +6,12 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
+#include <cstdint>
 #include <stdexcept>
+#include <string>
+#include <type_traits>
 
-#include "api.h"
-
-namespace machete {
+namespace quant {
 
 inline void check(cudaError_t status, const char* what) {
     if (status == cudaSuccess) return;
@@ -18,26 +19,9 @@ inline void check(cudaError_t status, const char* what) {
     throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
-// `kFine` is for groups smaller than a chunk.
-template <typename Value, int kWidth, bool kIsFine>
-struct Variant {
-    using T = Value;
-    static constexpr int kBits = kWidth;
-    static constexpr bool kFine = kIsFine;
-    static constexpr int kCodeBytes = kTile * kChunk * kBits / 8;
-    static constexpr int kMostItemBytes = kCodeBytes + (kFine ? 256 : 64);
-};
-
-template <typename T, typename Use>
-void with_variant_of(const Matrix& w, Use use) {
-    if (w.bits == 4) w.groups > 1 ? use(Variant<T, 4, true>{}) : use(Variant<T, 4, false>{});
-    else w.groups > 1 ? use(Variant<T, 8, true>{}) : use(Variant<T, 8, false>{});
-}
-
-template <typename Use>
-void with_variant(const Product& p, Use use) {
-    p.bfloat ? with_variant_of<nv_bfloat16>(p.w, use) : with_variant_of<half>(p.w, use);
-}
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, half>;
+using Operand = uint32_t[4];
 
 struct Shape {
     dim3 blocks;
@@ -45,7 +29,7 @@ struct Shape {
 };
 
 // Sets a kernel up once for each device. Returns whether it was built with dependent launch in it.
-template <auto kKernel>
+template <auto kKernel, bool kPrefersShared = true>
 bool prepared() {
     constexpr int kMostDevices = 64;
     static std::atomic<int> architectures[kMostDevices];
@@ -61,8 +45,9 @@ bool prepared() {
         check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
               "raising shared memory");
         // Kernels that divide L1 and shared memory alike can be on a multiprocessor together.
-        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
-              "raising shared memory");
+        if (kPrefersShared)
+            check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+                  "raising shared memory");
         architecture = facts.ptxVersion;
         if (device < kMostDevices) architectures[device] = architecture;
     }
@@ -70,11 +55,11 @@ bool prepared() {
 }
 
 // The kernel may start before the one ahead of it ends. It must call await_previous_kernel.
-template <auto kKernel, typename... Arguments>
+template <auto kKernel, bool kPrefersShared = true, typename... Arguments>
 void launch(const Shape& shape, void* stream, const Arguments&... arguments) {
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (prepared<kKernel>()) {
+    if (prepared<kKernel, kPrefersShared>()) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -103,4 +88,18 @@ __device__ __forceinline__ void allow_next_kernel() {
 #endif
 }
 
-}  // namespace machete
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Past L1: nothing is read twice.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace quant
