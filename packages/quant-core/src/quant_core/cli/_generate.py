@@ -1,5 +1,6 @@
 """Answers one prompt, printing the text as it comes."""
 
+import functools
 from typing import Any
 
 import jinja2
@@ -7,7 +8,9 @@ import torch
 from transformers import TextStreamer
 
 from .._errors import QuantError, first_line
+from ..models import _internals
 from ..models._whole import context_length, growing_attention
+from ..runtime._decoding import Decoder
 from ._output import printable
 
 
@@ -32,7 +35,9 @@ def prompt_ids(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     return ids
 
 
-def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temperature: float) -> None:
+def answer(
+    model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temperature: float, graphs: bool = True
+) -> None:
     if context := context_length(model.config):
         if len(ids) >= context:
             raise QuantError(f"the prompt has {len(ids)} tokens, and the model's context is {context}")
@@ -40,12 +45,40 @@ def answer(model: Any, tokenizer: Any, ids: list[int], max_new_tokens: int, temp
     if max(ids) >= (size := model.get_input_embeddings().num_embeddings):
         raise QuantError(f"the tokenizer gives the id {max(ids)}, but the model's vocabulary has {size} tokens")
     inputs = torch.tensor([ids], device=model.device)
+    printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    way: dict[str, Any] = {"streamer": printer}
+    if _internals.can_fix_cache(model):
+        way |= {
+            "custom_generate": functools.partial(_decode, printer, Decoder(model, len(ids) + max_new_tokens, graphs))
+        }
     with growing_attention():
         model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=max_new_tokens,
             pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
-            streamer=_Printer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **way,
             **({"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}),
         )
+
+
+def _decode(
+    printer: _Printer,
+    decoder: Decoder,
+    self: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> None:
+    """`generate`'s inner loop. It has prepared the model's own penalties, filters and stop tokens."""
+
+    def choose(ids: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores = logits_processor(ids, logits)
+        token = scores.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else scores.argmax(-1)
+        return token, stopping_criteria(torch.cat([ids, token[None]], 1), scores)
+
+    for token in decoder.tokens(input_ids, choose):
+        printer.put(torch.tensor([token]))
+    printer.end()

@@ -28,7 +28,7 @@ from ..pipeline._ranks import joined, launched_together
 from ..runtime._evaluate import compare
 from ..runtime._inspect import describe
 from ..runtime._load import load_checkpoint
-from . import _doctor, _generate
+from . import _bench, _doctor, _generate
 from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
@@ -45,6 +45,8 @@ app = typer.Typer(
 Model = Annotated[str, Argument(help="A folder or a Hub id.", show_default=False)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto is a GPU if there is one.")]
 Backend = Annotated[str, Option(help="auto, exl3, machete or torch.")]
+Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Graphs = Annotated[bool, Option(help="On a GPU, run each step as one CUDA graph.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -144,19 +146,40 @@ def generate_command(
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     device: Device = "auto",
-    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    dtype: Dtype = "auto",
     backend: Backend = "auto",
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
+    graphs: Graphs = True,
 ) -> None:
     """Answer PROMPT with MODEL."""
     checkpoint = Checkpoint(model)
     ids = _generate.prompt_ids(checkpoint.tokenizer, prompt, raw)
+    loaded = _load_to_generate(checkpoint, device, dtype, backend)
+    torch.manual_seed(seed)
+    _generate.answer(loaded, checkpoint.tokenizer, ids, max_new_tokens, temperature, graphs)
+
+
+def _load_to_generate(checkpoint: Checkpoint, device: str, dtype: str, backend: str) -> Any:
     config = checkpoint.quantization or {}
     if dtype == backend == "auto" and choose_device(device).type == "cpu" and method_of(config) in INTEGER_METHODS:
         dtype = "bfloat16"  # the one type for which torch has a fast integer kernel
-    loaded = load_checkpoint(checkpoint, device, dtype, backend)
-    torch.manual_seed(seed)
-    _generate.answer(loaded, checkpoint.tokenizer, ids, max_new_tokens, temperature)
+    return load_checkpoint(checkpoint, device, dtype, backend)
+
+
+@app.command("bench")
+def bench_command(
+    model: Model,
+    prompt_tokens: Annotated[int, Option(min=1)] = 512,
+    new_tokens: Annotated[int, Option(min=1)] = 128,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    backend: Backend = "auto",
+    graphs: Graphs = True,
+    as_json: Json = False,
+) -> None:
+    """Measure how fast MODEL reads a prompt and answers on this machine, and its memory."""
+    loaded = _load_to_generate(Checkpoint(model), device, dtype, backend)
+    _bench.show(_bench.measure(loaded, prompt_tokens, new_tokens, graphs), as_json)
 
 
 @app.command("eval")

@@ -66,6 +66,10 @@ class SplitExperts(nn.ModuleList):
         self._join_at = -2 if stacked.is_concatenated else -1
         self._activation = expert_activation(stacked)
 
+    def activate(self, outputs: list[torch.Tensor]) -> torch.Tensor:
+        """From the outputs of gate and up to the input of down."""
+        return self._activation(torch.stack(outputs, self._join_at).flatten(-2))
+
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
@@ -79,6 +83,6 @@ class SplitExperts(nn.ModuleList):
             tokens = slots // top_k_index.shape[-1]
             *inward, down = (expert.get_submodule(name) for name in self.names)
             x = hidden_states[tokens]
-            y = down(self._activation(torch.stack([linear(x) for linear in inward], self._join_at).flatten(-2)))
+            y = down(self.activate([linear(x) for linear in inward]))
             output.index_add_(0, tokens, (y * top_k_weights.flatten()[slots, None]).to(output.dtype))
         return output

@@ -1,6 +1,7 @@
 """Every use of a private name of transformers. The architecture tests run all of it."""
 
 import contextlib
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 from transformers import conversion_mapping, core_model_loading, modeling_utils
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.utils import logging
 
 
@@ -90,6 +91,13 @@ def has_own_dtype(model: Any, name: str, dtype: torch.dtype) -> bool:
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
 
 
+def cast_renamed(model: Any, declared: Mapping[str, torch.dtype]) -> None:
+    """In a quantized model, transformers 5.17 leaves a plain weight that it renames in the type of the file."""
+    for name, weight in model.named_parameters():
+        if weight.dtype != (dtype := declared.get(name, weight.dtype)) and not has_own_dtype(model, name, dtype):
+            weight.data = weight.data.to(dtype)
+
+
 def has_eager_attention(model: Any) -> bool:
     return bool(model.config.get_text_config()._attn_implementation == "eager")
 
@@ -120,6 +128,32 @@ def cache_argument(model: Any) -> str:
     return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
 
 
+def cache_of(output: Any) -> Any:
+    return next((value for name, value in output.items() if "cache" in name or name == "past_key_values"), None)
+
+
+def last_logits_only(model: Any) -> dict[str, int]:
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+
+def can_fix_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+@contextlib.contextmanager
+def decoding(model: Any, attention: str) -> Iterator[None]:
+    """Sets a model up for single tokens as `generate` does, and with another attention in the place of `sdpa`."""
+    config = model.config.get_text_config()
+    before = config._attn_implementation
+    if before == "sdpa" and model._supports_attention_backend:
+        config._attn_implementation_internal = attention
+    try:
+        with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():
+            yield
+    finally:
+        config._attn_implementation_internal = before
+
+
 class _ReservedLayer(DynamicLayer):
     """Appends in place. The stock layer copies the whole cache for every token."""
 
@@ -142,3 +176,34 @@ def reserve_cache(cache: Any, length: int) -> None:
     for index, layer in enumerate(getattr(cache, "layers", [])):
         if type(layer) is DynamicLayer and layer.get_seq_length():
             cache.layers[index] = _ReservedLayer(layer, length)
+
+
+class _FixedLayer(StaticLayer):
+    """For one token at a time, at a position that all layers share. The stock layer spends three kernels on its own."""
+
+    def __init__(self, layer: Any, length: int, position: torch.Tensor) -> None:
+        super().__init__(max_cache_len=length)
+        self.lazy_initialization(layer.keys, layer.values)
+        self.cumulative_length, end = position, layer.get_seq_length()
+        for room, states in ((self.keys, layer.keys), (self.values, layer.values)):
+            cast(torch.Tensor, room)[..., end - states.shape[-2] : end, :] = states  # a window has lost its start
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        pairs: Any = (self.keys, key_states), (self.values, value_states)
+        return tuple(room.index_copy_(2, self.cumulative_length[None], states) for room, states in pairs)
+
+
+def fixed_cache(cache: Any, length: int, position: torch.Tensor) -> Any:
+    """A copy that a CUDA graph can use, or None if the cache holds more than attention's keys and values."""
+    layers = getattr(cache, "layers", [])
+    plain = [type(own) in (DynamicLayer, DynamicSlidingWindowLayer) and own.get_seq_length() > 0 for own in layers]
+    # A layer that reads another's keys has a dummy.
+    if not any(plain) or any(
+        type(own).__name__ != "DummyLayer" for own, known in zip(layers, plain, strict=True) if not known
+    ):
+        return None
+    fixed, length = copy.copy(cache), -(-length // 64) * 64
+    fixed.layers = [
+        _FixedLayer(own, length, position) if known else own for own, known in zip(layers, plain, strict=True)
+    ]
+    return fixed

@@ -22,6 +22,7 @@ class Stop(Exception):
 @contextlib.contextmanager
 def intercepted(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Routes each module's calls to `replacement(its own forward, *args, **kwargs)`."""
+    own = {module: vars(module)["forward"] for module in replacements if "forward" in vars(module)}  # accelerate's
     for module, replacement in replacements.items():
         vars(module)["forward"] = functools.partial(replacement, module.forward)
     try:
@@ -29,6 +30,8 @@ def intercepted(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterato
     finally:
         for module in replacements:
             del vars(module)["forward"]
+        for module, forward in own.items():
+            vars(module)["forward"] = forward
 
 
 def _swap(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:

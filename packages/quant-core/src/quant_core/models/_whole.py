@@ -108,7 +108,7 @@ def _sample_batch(model: Any, start: int, draws: torch.Tensor, advance: Callable
     for position in range(1, ids.shape[1]):
         output = model(input_ids=ids[:, position - 1 : position], use_cache=True, **{argument: cache})
         if cache is None:
-            cache = next(value for name, value in output.items() if "cache" in name or name == "past_key_values")
+            cache = _internals.cache_of(output)
             _internals.reserve_cache(cache, ids.shape[1])
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         if cumulative[:, -1].isnan().any():

@@ -62,6 +62,11 @@ def _container_limit() -> float:
     return min(limits)
 
 
+def peak_memory(device: torch.device) -> int | None:
+    """Of a GPU's tensors, or of the whole process where the system tells."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _field("/proc/self/status", "VmHWM")
+
+
 def memory_of(device: torch.device) -> Memory:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)

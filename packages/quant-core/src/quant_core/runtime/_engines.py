@@ -1,8 +1,9 @@
 """The ways to run an integer weight, and the choice among them."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
 
 import torch
 
@@ -10,6 +11,7 @@ from .. import _kernels
 from ..formats._integer import IntegerWeight
 from . import _backends, _torch_int4
 from ._backends import Choice
+from ._teams import Grouped, Product
 
 
 class Engine(Protocol):
@@ -39,25 +41,39 @@ class Reference:
 
 
 class Machete:
-    def __init__(self, weight: IntegerWeight) -> None:
-        kernels, tensors = (
-            _kernels.find("machete").module,
-            (weight.words, weight.scales, weight.zeros, weight.groups, weight.bias),
-        )
-        self._packed = kernels.prepack(
-            *tensors, bits=weight.bits, group_size=weight.group_size, in_features=weight.in_features
-        )
-        self._matmul = kernels.matmul
+    def __init__(self, packed: Any) -> None:
+        self.packed, self._matmul = packed, _kernels.find("machete").module.matmul
+
+    @classmethod
+    def prepack(cls, weight: IntegerWeight) -> Self:
+        tensors = weight.words, weight.scales, weight.zeros, weight.groups, weight.bias
+        form = {"bits": weight.bits, "group_size": weight.group_size, "in_features": weight.in_features}
+        return cls(_kernels.find("machete").module.prepack(*tensors, **form))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._matmul(x, self._packed)
+        return self._matmul(x, self.packed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {"words" if name == "items" else name: tensor for name, tensor in self._packed.tensors().items()}
+        return {"words" if name == "items" else name: tensor for name, tensor in self.packed.tensors().items()}
 
     def weight(self) -> IntegerWeight:
-        packed = self._packed
+        packed = self.packed
         return IntegerWeight(*packed.unpack(), packed.bits, packed.group_size, packed.in_features)  # type: ignore[call-arg]
+
+
+def bundled(experts: Sequence[Sequence[Any]]) -> tuple[Product, list[Engine]] | None:
+    """One launch for quant-machete's engines, and those that take their places. None if they are too unlike."""
+    kernels = _kernels.find("machete").module
+    if not hasattr(kernels, "Bundle"):
+        return None
+    try:
+        bundle = kernels.Bundle([[engine.packed for engine in engines] for engines in experts])
+    except ValueError:
+        return None
+    engines: list[Engine] = [Machete(weight) for weights in bundle.weights for weight in weights]
+    if len(experts) == 1:
+        return functools.partial(kernels.matmul_many, bundle=bundle), engines
+    return Grouped(kernels.matmul_grouped, bundle), engines
 
 
 def _machete_problem(weight: IntegerWeight, device: torch.device) -> str | None:
@@ -75,7 +91,7 @@ def choose(
     """The weight may be on the meta device."""
     choice = _backends.choose(backend, device, "machete", lambda: _machete_problem(weight, device))
     if not choice.is_fallback:
-        return choice, Machete if choice.backend == "machete" else Reference
+        return choice, Machete.prepack if choice.backend == "machete" else Reference
     on_gpu = device.type == "cuda"
     if obstacle := _torch_int4.obstacle(weight, device, dtype):
         return dataclasses.replace(choice, reason=f"{obstacle}, and {choice.reason}" if on_gpu else obstacle), Reference

@@ -1,7 +1,6 @@
 """The EXL3 layer."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from ..formats._exl3 import Exl3Weight
 from . import _backends
 from ._backends import Choice
 from ._packed import Format, PackedLinear, moved
+from ._teams import Grouped, Product
 
 _USED = ("trellis", "suh", "svh", "bias")
 
@@ -25,7 +25,8 @@ class Exl3Linear(PackedLinear):
         self.in_features, self.out_features = weight.in_features, weight.out_features
         self.codebook, self.bits = weight.codebook, weight.bits
         self._requested = backend
-        self._bound: tuple[torch.Tensor | None, ...] = (None,) * len(_USED)
+        self._run: Callable[[torch.Tensor], torch.Tensor]
+        self._weight: Any = None
         self.hold(weight.tensors())
 
     def stored(self) -> dict[str, torch.Tensor]:
@@ -52,32 +53,62 @@ class Exl3Linear(PackedLinear):
         """Chooses a backend for the tensors as they are now."""
         trellis, suh, svh, bias = (self.get_buffer(suffix) for suffix in _USED)
         self.choice = self.choose(self._requested, trellis.device)
-        self._run: Callable[[torch.Tensor], torch.Tensor]
         if self.choice.backend == "torch":
-            self._run = Exl3Weight(trellis, suh, svh, bias, self.codebook, self.in_features, self.out_features).forward
+            sizes = self.in_features, self.out_features
+            self._run = Exl3Weight(trellis, suh, svh, bias, self.codebook, *sizes).forward
+            self._weight = None
+            self.note_bound()
         else:
-            kernels = _kernels.find("exl3").module
-            sizes = {"in_features": self.in_features, "out_features": self.out_features}
-            weight = kernels.Weight(trellis, suh, svh, bias, codebook=self.codebook, **sizes)
-            # If the kernel needed aligned copies, they become the buffers, so that there is one of each.
-            self._buffers.update({suffix: getattr(weight, suffix) for suffix in _USED})
-            self._run = functools.partial(kernels.linear, weight=weight)
-        self._bound = tuple(self._buffers[suffix] for suffix in _USED)
+            self._adopt(_kernels.find("exl3").module.Weight(trellis, suh, svh, bias, **self._form()))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.compiler.is_compiling():
-            # Offloading and `load_state_dict(assign=True)` swap buffers without telling the module.
-            if not all(map(operator.is_, self._bound, map(self._buffers.__getitem__, _USED))):
-                self._bind()
-            if self.choice.is_fallback:
-                _backends.announce_fallback("EXL3", self.choice.reason)
+    def _form(self) -> dict[str, Any]:
+        return {"codebook": self.codebook, "in_features": self.in_features, "out_features": self.out_features}
+
+    def _adopt(self, weight: Any) -> None:
+        """If the kernels needed copies, those become the buffers, so that there is one of each."""
+        self._buffers.update({suffix: getattr(weight, suffix) for suffix in _USED})
+        self._run = functools.partial(_kernels.find("exl3").module.linear, weight=weight)
+        self._weight = weight
+        self.note_bound()
+
+    def make_ready(self, dtype: torch.dtype) -> None:
+        if not self.is_bound():
+            self._bind()
+        if self.choice.is_fallback:
+            _backends.announce_fallback("EXL3", self.choice.reason)
+
+    def alone(self, x: torch.Tensor) -> torch.Tensor:
         return self._run(x)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+    def move(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._buffers.update({suffix: moved(tensor, fn) for suffix, tensor in self.stored().items()})
-        if not self.get_buffer("trellis").is_meta:
+        if self.device.type != "meta":
             self._bind()
-        return self
+        elif self.team:
+            self.team.forget()
+
+    @classmethod
+    def together(cls, experts: Sequence[Sequence[Self]]) -> Product | None:
+        kernels = _kernels.find("exl3").module
+        if len({len(layer._weight.suh) for layers in experts for layer in layers}) > 1:
+            return None
+        if len(experts) == 1:
+            return functools.partial(kernels.linear_many, weights=[layer._weight for layer in experts[0]])
+        parts = list(zip(*experts, strict=True))
+        kinds = [
+            {(own.codebook, own._weight.trellis.shape, own._weight.bias is None) for own in part} for part in parts
+        ]
+        if not hasattr(kernels, "Stack") or max(map(len, kinds)) > 1:
+            return None
+        stacks = []
+        for part in parts:
+            tensors = [[layer.get_buffer(suffix) for layer in part] for suffix in _USED]
+            stacks.append(
+                kernels.Stack(*(torch.stack(own) for own in tensors if own[0] is not None), **part[0]._form())
+            )
+            for number, layer in enumerate(part):
+                layer._adopt(stacks[-1][number])
+        return Grouped(kernels.linear_grouped, stacks)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, bits={self.bits:g}, codebook={self.codebook}"

@@ -10,11 +10,12 @@ from torch import nn
 
 from .._errors import QuantError, about
 from ..models import _internals
-from ..models._experts import SplitExperts
 from ..models._linears import is_linear, linears_in, matrix_of
 from ..models._names import Names
 from ._layer import PACKED_SUFFIXES, format_of
 from ._packed import PackedLinear
+from ._routed import RoutedExperts
+from ._siblings import form_teams
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapp
 
     replaced = set(packed)
     for experts in {name.rsplit(".", 2)[0] for name in packed} & names.experts.keys():
-        split = SplitExperts(names.experts[experts], names.projections(experts, stored))
+        split = RoutedExperts(names.experts[experts], names.projections(experts, stored))
         model.set_submodule(experts, split)
         replaced.add(experts)
         if absent := next((name for name in linears_in(split, experts) if name not in packed), None):
@@ -90,8 +91,9 @@ def _layer_for(module: Any, headers: dict[str, torch.Tensor], names: list[str], 
     )
 
 
-def start_layers(layers: Mapping[str, PackedLinear], backend: str, dtype: torch.dtype) -> None:
+def start_layers(model: Any, layers: Mapping[str, PackedLinear], backend: str, dtype: torch.dtype) -> None:
     for name, layer in layers.items():
-        if not next(layer.buffers()).is_meta:
+        if layer.device.type != "meta":
             with about(name):
                 layer.start(backend, dtype)
+    form_teams(model)

@@ -1,7 +1,7 @@
 """The layer of every integer format."""
 
 import dataclasses
-import operator
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from . import _backends, _engines
 from ._backends import Choice
 from ._engines import Engine
 from ._packed import Format, PackedLinear, moved
+from ._teams import Product
 
 
 class IntegerLinear(PackedLinear):
@@ -72,38 +73,48 @@ class IntegerLinear(PackedLinear):
     def _bind(self, weight: IntegerWeight) -> None:
         (backend, dtype), device = self._wishes, weight.words.device
         self.choice, engine = _engines.choose(weight, "torch" if weight.words.is_meta else backend, device, dtype)
-        self._engine = engine(weight)
-        self.hold({})
-        for name, tensor in self._engine.tensors().items():
-            self.register_buffer(name, tensor, persistent=False)
-        self._bound = tuple(self._buffers.values())
+        self._adopt(engine(weight))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.compiler.is_compiling():
-            if not self._engine:  # it was offloaded while the model was loaded
-                self.start("auto", x.dtype)
-            elif not all(map(operator.is_, self._bound, self._buffers.values())):  # accelerate has moved the buffers
-                self._bind(self.integer_weight().to(self.get_buffer("words").device))
-            if self.choice.is_fallback:
-                _backends.announce_fallback("Integer", self.choice.reason)
+    def _adopt(self, engine: Engine) -> None:
+        self._engine = engine
+        self.hold({})
+        for name, tensor in engine.tensors().items():
+            self.register_buffer(name, tensor, persistent=False)
+        self.note_bound()
+
+    def make_ready(self, dtype: torch.dtype) -> None:
+        if not self._engine:  # it was offloaded while the model was loaded
+            self.start("auto", dtype)
+        elif not self.is_bound():
+            self._bind(self.integer_weight().to(self.device))
+        if self.choice.is_fallback:
+            _backends.announce_fallback("Integer", self.choice.reason)
+
+    def alone(self, x: torch.Tensor) -> torch.Tensor:
         return self._engine.forward(x)  # type: ignore[union-attr]
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+    def move(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
         if not self._engine:
             self.hold({suffix: moved(tensor, fn) for suffix, tensor in self.stored().items()})
-            return self
-        here = self.get_buffer("words").device
-        if moved(torch.empty(0, dtype=torch.int32, device=here), fn).device != here:
+        elif moved(torch.empty(0, dtype=torch.int32, device=self.device), fn).device != self.device:
             weight = self._engine.weight()
             tensors: dict[str, Any] = {name: moved(tensor, fn) for name, tensor in weight.tensors().items()}
             self._bind(dataclasses.replace(weight, **tensors))
-        return self
+
+    @classmethod
+    def together(cls, experts: Sequence[Sequence[Self]]) -> Product | None:
+        if not (found := _engines.bundled([[layer._engine for layer in layers] for layers in experts])):
+            return None
+        product, engines = found
+        for layer, engine in zip(itertools.chain(*experts), engines, strict=True):
+            layer._adopt(engine)
+        return product
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + suffix: tensor for suffix, tensor in self.stored().items()})
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        device, started = next(self.buffers()).device, self._engine is not None
+        device, started = self.device, self._engine is not None
         self.hold({suffix: tensor.clone() for suffix, tensor in self.stored().items()})
         self._non_persistent_buffers_set.clear()
         self._engine = None

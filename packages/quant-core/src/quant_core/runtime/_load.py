@@ -57,7 +57,7 @@ def load_checkpoint(
         layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
         if len(layers) != len(expected):
             raise QuantError("another library has registered 'exl3' with transformers; import quant_core before it")
-        start_layers(layers, backend, dtype)
+        start_layers(model, layers, backend, dtype)
     return model
 
 

@@ -1,30 +1,79 @@
 """What the loader asks of a quantized layer, and of the format that a config names."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
 from .._errors import QuantError
 from ._backends import Choice
+from ._teams import Product, Team
 
 
 class PackedLinear(nn.Module, ABC):
     in_features: int
     out_features: int
     choice: Choice
+    team: Team | None = None
+    _bound: tuple[torch.Tensor | None, ...] = ()
 
     @property
     def backend(self) -> str:
         return self.choice.backend
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
 
     def hold(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Replaces all buffers."""
         self._buffers.clear()
         for suffix, tensor in {"bias": None, **tensors}.items():
             self.register_buffer(suffix, tensor)
+
+    def note_bound(self) -> None:
+        """Its backend has taken the buffers as they are now."""
+        self._bound = tuple(self._buffers.values())
+        if self.team:
+            self.team.forget()
+
+    def is_bound(self) -> bool:
+        """Offloading and `load_state_dict(assign=True)` swap buffers without telling the module."""
+        return len(self._bound) == len(self._buffers) and all(map(operator.is_, self._bound, self._buffers.values()))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            self.make_ready(x.dtype)
+        y = None if self.team is None else self.team.output(self, x)
+        return self.alone(x) if y is None else y
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        if self.team and not self.is_bound():
+            self.team.forget()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self.move(fn)
+        if self.team and len(self.team.experts) == 1 and self is self.team.experts[0][-1]:
+            self.team.product()  # now, since compiled code cannot
+        return self
+
+    @abstractmethod
+    def make_ready(self, dtype: torch.dtype) -> None: ...
+
+    @abstractmethod
+    def alone(self, x: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def move(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def together(cls, experts: Sequence[Sequence[Any]]) -> Product | None:
+        """One launch for layers on one device and native backend, if they allow it. It may move their tensors."""
 
     def memory_bytes(self, choice: Choice) -> int:
         return sum(tensor.nbytes for tensor in self.stored().values())

@@ -14,6 +14,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._errors import QuantError
+from ..models import _internals
 from ..models._checkpoint import read_json
 from ..models._tensor_files import Tensors
 from ._install import install_layers, start_layers
@@ -48,12 +49,14 @@ class Quantizer(HfQuantizer):
             raise QuantError("a quantized model must be loaded from its safetensors files")
         config = stored_config(files[0].parent, self.quantization_config.to_dict())
         self._layers = install_layers(model, Tensors(files).headers, config).layers
+        self._declared = {name: weight.dtype for name, weight in model.named_parameters()}
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         layers = vars(self).pop("_layers")
+        _internals.cast_renamed(model, self._declared)
         if not isinstance(self.quantization_config, LabelledConfig):  # `load` starts those, on their device
-            start_layers(layers, "auto", model.dtype)
+            start_layers(model, layers, "auto", model.dtype)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

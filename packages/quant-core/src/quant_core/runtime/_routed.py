@@ -1,0 +1,91 @@
+"""A layer's packed experts, in a fixed number of launches and without the host reading the routing."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from ..models._experts import SplitExperts
+from ._teams import Product, Team
+
+STACKED_ON = {"cuda"}
+"""A CPU loses nothing by the loop, and stacking would copy its mapped files."""
+
+
+def grouped_slots(choices: torch.Tensor, experts: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sorts slots into groups of `rows` that have one expert each. Gives the groups' choices and the slots' places.
+
+    The number of groups is the most that any routing needs. Those left over choose no expert.
+    """
+    slots = len(choices)
+    numbers = torch.arange(slots + experts + 2, device=choices.device)
+    ordered, order = choices.clamp(0, experts).sort(stable=True)
+    starts = torch.searchsorted(ordered, numbers[: experts + 2])
+    counts = (starts.diff() + rows - 1) // rows
+    ends = counts.cumsum(0)
+    places = ((ends - counts) * rows - starts[:-1])[ordered] + numbers[:slots]
+    groups = numbers[: min(slots, slots // rows + experts + 1)]
+    return torch.searchsorted(ends, groups, right=True), torch.empty_like(places).scatter_(0, order, places)
+
+
+class RoutedExperts(SplitExperts):
+    """Falls back on the loop for gradients and float32, and for experts that differ, are hooked or are wrapped."""
+
+    _teams: tuple[Team, ...] = ()
+    _was_untouched = True
+
+    def form_teams(self) -> None:
+        rows: list[list[Any]] = [[expert.get_submodule(name) for name in self.names] for expert in self]
+        if len(rows) == 1:
+            return
+        self._teams = Team([own[:-1] for own in rows]), Team([own[-1:] for own in rows])
+        self._members = [(expert._modules, list(expert.children())) for expert in self]
+        self._stack()
+
+    def _stack(self) -> list[Product | None]:
+        first = self._teams[0].experts[0][0]
+        return [team.product() for team in self._teams if first.is_bound() and first.device.type in STACKED_ON]
+
+    def _is_untouched(self) -> bool:
+        if not all(list(now.values()) == layers for now, layers in self._members):
+            return False
+        return not any(
+            layer._forward_hooks or layer._forward_pre_hooks for _, layers in self._members for layer in layers
+        )
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        is_plain = hidden_states.dtype != torch.float32 and not (
+            hidden_states.requires_grad and torch.is_grad_enabled()
+        )
+        if torch.compiler.is_compiling():
+            products = [team.product() for team in self._teams] if is_plain and self._was_untouched else []
+        else:
+            self._was_untouched = bool(self._teams) and self._is_untouched()
+            products = self._stack() if is_plain and self._was_untouched else []
+        inward, down = products or (None, None)
+        if inward is None or down is None or not len(hidden_states):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+
+        def run(x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+            inner = self.activate([y.flatten(0, 1) for y in inward(x, choices)])
+            return down(inner.unflatten(0, x.shape[:2]), choices)[0].flatten(0, 1)
+
+        (tokens, top), choices = top_k_index.shape, top_k_index.flatten().long()
+        if (slots := tokens * top) <= max(self.num_experts, 16):
+            y = run(hidden_states[:, None].expand(-1, top, -1).reshape(slots, 1, -1), choices)
+        else:
+            rows = 16 if slots <= 24 * self.num_experts else 64 if slots <= 256 * self.num_experts else 128
+            choices, places = grouped_slots(choices, self.num_experts, rows)
+            sources = places.new_zeros(len(choices) * rows).scatter_(
+                0, places, torch.arange(slots, device=places.device) // top
+            )
+            y = run(hidden_states[sources].unflatten(0, (-1, rows)), choices)[places]
+        return (y.unflatten(0, (tokens, top)) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self._teams:
+            self._stack()
+        return self

@@ -1,0 +1,235 @@
+"""Whole models at run time: shared launches, routed experts, and token-by-token decoding."""
+
+import copy
+import functools
+import itertools
+from unittest import mock
+
+import pytest
+import tiny_models
+import torch
+from tiny_models import error, needs_gpu, token_ids
+from transformers import AutoModelForCausalLM
+
+import quant_core
+from quant_core.formats._trellis import padded
+from quant_core.methods import _exl3
+from quant_core.models import _internals
+from quant_core.models._stepping import fewer_kernels
+from quant_core.runtime import _routed
+from quant_core.runtime._decoding import Decoder
+from quant_core.runtime._packed import PackedLinear
+
+PATHS = [("cpu", "exl3"), pytest.param("cuda", "exl3", marks=needs_gpu), pytest.param("cuda", "rtn", marks=needs_gpu)]
+SIZES = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "moe_intermediate_size": 64}
+
+
+def noise_solution(self, problems):
+    """These tests are of running, and any bits are a valid trellis."""
+    for problem in problems:
+        generator, (k, n) = torch.Generator().manual_seed(problem.seed), map(padded, problem.weight.shape)
+        tensors = {
+            "trellis": torch.randint(
+                -(2**15), 2**15, (k // 16, n // 16, int(16 * self.bits)), generator=generator
+            ).short(),
+            "suh": torch.randn(k, generator=generator).half() * 0.05,
+            "svh": torch.randn(n, generator=generator).half(),
+            "mul1": torch.tensor(-2082680531, dtype=torch.int32),
+        }
+        if problem.bias is not None:
+            tensors["bias"] = torch.randn(n, generator=generator).half() / 10
+        yield _exl3.Solution(tensors, 0.0, 1.0, 0.0, None)
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def make(kind, method, *overrides):
+        root = tmp_path_factory.mktemp(kind)
+        source = tiny_models.save(tiny_models.build(kind, **SIZES), root / "in")
+        settings = quant_core.EXL3(drift=0) if method == "exl3" else quant_core.RTN(group_size=64)
+        with mock.patch.object(quant_core.EXL3, "solve", noise_solution):
+            quant_core.quantize(
+                source,
+                root / "out",
+                settings,
+                token_ids(2),
+                overrides=overrides,
+                head_bits=16,
+                device="cpu",
+                progress=False,
+            )
+        return root / "out"
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def _stacked_everywhere(monkeypatch):
+    monkeypatch.setattr(_routed, "STACKED_ON", {"cpu", "cuda"})
+    with torch.no_grad():
+        yield
+
+
+def lone_calls(model, ids):
+    """The logits, and the names of the layers that had a launch to themselves."""
+    names, seen = {module: name.rpartition(".")[2] for name, module in model.named_modules()}, set()
+    kind = next(type(module) for module in names if isinstance(module, PackedLinear))
+    original = kind.alone
+    with mock.patch.object(kind, "alone", lambda self, x: seen.add(names[self]) or original(self, x)):
+        return model(ids.to(model.device)).logits, seen
+
+
+@pytest.mark.parametrize(("device", "method"), PATHS)
+@pytest.mark.parametrize(
+    ("kind", "alone"), [("qwen2", {"o_proj", "down_proj"}), ("mixtral", {"o_proj"}), ("gpt_oss", {"o_proj"})]
+)
+def test_shared_launches_give_the_reference_s_logits(folder_of, device, method, kind, alone):
+    folder = folder_of(kind, method)
+    model, reference = (quant_core.load(folder, device, "float16", backend) for backend in ("auto", "torch"))
+    for ids in (token_ids(1, 1), token_ids(1, 5), token_ids(3, 40)):
+        logits, seen = lone_calls(model, ids)
+        assert seen == alone
+        # Rounding may send a token to another expert.
+        misses = (logits - reference(ids.to(device)).logits).float().norm(dim=-1) / logits.float().norm(dim=-1)
+        assert misses.median() < 1e-2
+
+
+@pytest.mark.parametrize(("device", "method"), PATHS)
+@pytest.mark.parametrize("tokens", [1, 7, 30, 300, 900])
+def test_routed_experts_match_the_loop(folder_of, device, method, tokens):
+    experts = quant_core.load(folder_of("gpt_oss", method), device, "float16").model.layers[0].mlp.experts
+    torch.manual_seed(tokens)
+    x, weights = torch.randn(tokens, 128, device=device).half(), torch.rand(tokens, 2, device=device).half()
+    choices = torch.randint(4, (tokens, 2), device=device).index_fill(1, torch.tensor(0, device=device), 1)  # 3 is none
+    assert error(experts(x, choices, weights), _routed.SplitExperts.forward(experts, x, choices, weights)) < 3e-3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_slot_gets_its_own_place_in_a_group_of_its_expert(seed):
+    torch.manual_seed(seed)
+    experts, rows, slots = (int(torch.randint(1, most, ())) for most in (12, 20, 200))
+    choices = (torch.rand(slots) ** (seed % 4) * (experts + 0.5)).long()
+    groups, places = _routed.grouped_slots(choices, experts, rows)
+    assert len(places.unique()) == slots
+    assert groups[places // rows].equal(choices)
+
+
+@pytest.mark.parametrize(("device", "method"), PATHS)
+def test_teams_survive_saving_copying_moving_and_new_weights(folder_of, tmp_path, device, method):
+    model, ids = quant_core.load(folder_of("mixtral", method), device, "float16"), token_ids(1, 6)
+    expected = lone_calls(model, ids)[0]
+    model.save_pretrained(tmp_path)
+    for other in (quant_core.load(tmp_path, device, "float16"), copy.deepcopy(model), model.cpu().to(device)):
+        logits, seen = lone_calls(other, ids)
+        assert logits.equal(expected)
+        assert seen == {"o_proj"}
+    original = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for part, assign in itertools.product(("k_proj", "experts.1."), (False, True)):
+        changed = {
+            name: -t if part in name and name.endswith(("svh", "scales")) else t.clone() for name, t in original.items()
+        }
+        model.load_state_dict(changed, assign=assign)
+        assert error(lone_calls(model, ids)[0], expected) > 0.02
+        model.load_state_dict(copy.deepcopy(original), assign=assign)
+        assert error(lone_calls(model, ids)[0], expected) < 5e-3
+
+
+def test_hooks_wrappers_and_direct_calls_still_count(folder_of):
+    model, ids = quant_core.load(folder_of("mixtral", "exl3"), "cpu", "float16"), token_ids(1, 6)
+    expected, block = model(ids).logits, model.model.layers[0]
+    for layer in (block.self_attn.v_proj, block.mlp.experts[1].w1):
+        with layer.register_forward_pre_hook(lambda _, inputs: (-inputs[0],)):
+            assert error(model(ids).logits, expected) > 0.02
+    assert model(ids).logits.equal(expected)
+    block.mlp.experts[1].w2 = torch.nn.Sequential(block.mlp.experts[1].w2, torch.nn.ReLU())
+    assert error(model(ids).logits, expected) > 0.02
+    x = torch.randn(2, 128).half()
+    block.self_attn.q_proj(x)
+    assert not block.self_attn.k_proj(x.zero_()).any()
+
+
+def test_unlike_experts_fall_back_on_the_loop(folder_of):
+    folder, ids = folder_of("mixtral", "exl3", r"experts\.1\.:bits=3"), token_ids(1, 6)
+    logits, seen = lone_calls(quant_core.load(folder, "cpu", "float16"), ids)
+    assert len(seen) == 4
+    assert error(logits, quant_core.load(folder, "cpu", "float16", "torch")(ids).logits) < 1e-2
+
+
+@pytest.mark.parametrize(("device", "method"), PATHS)
+def test_a_mixture_compiles_into_one_graph(folder_of, device, method):
+    model = quant_core.load(folder_of("mixtral", method), device, "float16")
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    ids = token_ids(1, 12).to(device)
+    assert error(compiled(ids, use_cache=False).logits, model(ids).logits) < 1e-2
+
+
+@pytest.mark.parametrize("outer", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_device_map(folder_of, tmp_path, outer):
+    pytest.importorskip("accelerate")
+    folder, ids = folder_of("mixtral", "exl3"), token_ids(1, 6).to(outer)
+    expected = quant_core.load(folder, outer, "float16")(ids).logits
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], outer)
+    for place in {outer, "cpu"}:
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float16, device_map=places | {"model.layers.1": place}
+        )
+        assert error(model(ids).logits, expected) < 1e-2
+
+
+@pytest.mark.parametrize("kind", tiny_models.ARCHITECTURES)
+def test_a_fixed_cache_and_fewer_kernels_keep_the_logits(kind):
+    model, ids, position = tiny_models.build(kind), token_ids(1, 12), torch.tensor(7)
+    for name, parameter in model.named_parameters():
+        parameter.add_(torch.rand_like(parameter) * ("norm" in name))
+    if not _internals.can_fix_cache(model):
+        pytest.skip("transformers gives it no static cache")
+    expected, cache = model(ids).logits, _internals.fixed_cache(model(ids[:, :7]).past_key_values, 12, position)
+    with fewer_kernels(model):
+        for index in range(7, 12):
+            assert (
+                error(
+                    model(ids[:, index, None], **{_internals.cache_argument(model): cache}).logits[:, 0],
+                    expected[:, index],
+                )
+                < 1e-4
+            )
+            position += 1
+    assert model(ids).logits.equal(expected)
+
+
+def greedy(ids, logits):
+    return logits.argmax(-1), ids.new_zeros(1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("kind", tiny_models.ARCHITECTURES)
+def test_the_decoder_writes_what_transformers_does(kind, device):
+    model, ids = tiny_models.build(kind, eos_token_id=None).to(device), token_ids(1, 6).to(device)
+    expected = model.generate(ids, max_new_tokens=9, do_sample=False)[0, 6:].tolist()
+    decoder = Decoder(model, 15)
+    assert list(decoder.tokens(ids, greedy)) == expected
+    assert decoder.has_graph or device == "cpu" or kind not in ("llama", "qwen2", "qwen3_moe", "gemma3_text", "gpt2")
+    stopping = decoder.tokens(ids, lambda seen, logits: (logits.argmax(-1), seen.new_full((1,), seen.shape[1] == 9)))
+    assert list(stopping) == expected[:4]
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["exl3", "rtn"])
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_graph_and_eager_steps_agree(folder_of, kind, method):
+    model, ids = quant_core.load(folder_of(kind, method), "cuda", "float16"), token_ids(1, 40).cuda()
+    decoders = Decoder(model, 40), Decoder(model, 40, graphs=False)
+    assert torch.equal(*(decoder.prefill(ids[:, :20]) for decoder in decoders))
+    errors = [error(*(decoder.step(token) for decoder in decoders)) for token in ids[0, 20:, None]]
+    assert [decoder.has_graph for decoder in decoders] == [True, False]
+    assert sorted(errors)[-2] < 1e-2
+
+
+@needs_gpu
+def test_a_model_that_reads_the_gpu_runs_without_a_graph(caplog):
+    model, ids = tiny_models.build("llama", eos_token_id=None).cuda(), token_ids(1, 6).cuda()
+    model.model.norm.register_forward_hook(lambda _, inputs, output: output * float(output.isfinite().all()))
+    assert list(Decoder(model, 12).tokens(ids, greedy)) == model.generate(ids, max_new_tokens=6)[0, 6:].tolist()
+    assert "without a CUDA graph" in caplog.text
