@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -71,6 +72,34 @@ def test_generate_applies_the_chat_template(quant, home):
     assert quant("generate", home / "out", "Why?", "--max-new-tokens", 9, "--device", "cpu") == (0, text + "\n")
 
 
+def test_generate_keeps_the_model_s_own_settings(quant, home, tmp_path):
+    folder = shutil.copytree(home / "in", tmp_path / "own")
+    ids, model = torch.tensor([tokenizer()("Why?")["input_ids"]]), quant_core.load(folder, "cpu")
+    model.generation_config.update(repetition_penalty=3.0, do_sample=True, top_k=5, temperature=0.7)
+    torch.manual_seed(4)
+    expected = model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :].tolist()
+    model.generation_config.eos_token_id = expected[5]
+    model.generation_config.save_pretrained(folder)
+    text = printable(tokenizer().decode(expected[: expected.index(expected[5]) + 1], skip_special_tokens=True))
+    assert quant("generate", folder, "Why?", "--raw", "--temperature", 0.7, "--seed", 4, "--device", "cpu") == (
+        0,
+        text + "\n",
+    )
+
+
+def test_bench(quant, home):
+    sizes = ["--prompt-tokens", 8, "--new-tokens", 4]
+    packed, plain = (json.loads(quant("bench", home / name, *sizes, "--json")[1]) for name in ("out", "in"))
+    assert (packed["backends"], plain["backends"]) == (["exl3"], [])
+    assert min(packed["prefill_tokens_per_second"], packed["decode_tokens_per_second"]) > 0
+    assert (
+        packed["model_bytes"]
+        < plain["model_bytes"]
+        == pytest.approx((home / "in/model.safetensors").stat().st_size, rel=0.02)
+    )
+    assert "tokens/s, for 4 tokens" in quant("bench", home / "out", *sizes)[1]
+
+
 def test_eval(quant, home):
     arguments = [
         "--reference",
@@ -140,6 +169,7 @@ def test_doctor(quant):
         (["quantize", "in", "new", "--rows", "9" * 13], "of memory"),
         (["quantize", "in", "new", "--max-memory", "lots"], "a size such as 8GB"),
         (["quantize", "in", "new", "--max-memory", "20MB", "--dry-run"], "max memory is 20.0 MB"),
+        (["bench", "out"], "lower --prompt-tokens"),
         (["generate", "out", " "], "prompt is empty"),
         (["generate", FIXTURES / "llama-k4-mul1", "Hi"], "no tokenizer files"),
         (["eval", FIXTURES / "llama-k4-mul1", "--reference", "in", "--text", "text.txt"], "vocabulary has 256"),

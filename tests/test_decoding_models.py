@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import gc
 import itertools
+import weakref
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import tiny_models
 import torch
 from tiny_models import error, needs_gpu, token_ids
@@ -16,7 +19,7 @@ from quant_core.formats._trellis import padded
 from quant_core.methods import _exl3
 from quant_core.models import _internals
 from quant_core.models._stepping import fewer_kernels
-from quant_core.runtime import _routed
+from quant_core.runtime import _decoding, _routed
 from quant_core.runtime._decoding import Decoder
 from quant_core.runtime._packed import PackedLinear
 
@@ -149,6 +152,71 @@ def test_hooks_wrappers_and_direct_calls_still_count(folder_of):
     assert not block.self_attn.k_proj(x.zero_()).any()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["buffer", "expert", "forward"])
+def test_a_changed_expert_counts(folder_of, change, compiled):
+    experts = quant_core.load(folder_of("mixtral", "exl3"), "cpu", "float16").model.layers[0].mlp.experts
+    inputs = torch.randn(2, 128).half(), torch.tensor([[1, 0], [2, 1]]), torch.ones(2, 2).half()
+    before, layer = _routed.SplitExperts.forward(experts, *inputs), experts[1].w2
+    if change == "buffer":
+        layer.svh = -layer.svh
+    elif change == "expert":
+        experts[1] = experts[2]
+    else:
+        layer.forward = lambda x: x.new_zeros(len(x), 128)
+    if compiled and change == "buffer":
+        layer.to("cpu")
+    torch.compiler.reset()
+    found = (torch.compile(experts, backend="eager") if compiled else experts)(*inputs)
+    assert error(found, before) > 0.1
+    assert error(found, _routed.SplitExperts.forward(experts, *inputs)) < 3e-3
+
+
+def test_a_hook_that_changes_its_input_in_place_counts(folder_of):
+    folder, ids, found = folder_of("qwen2", "exl3"), token_ids(1, 6), []
+    for backend in ("auto", "torch"):
+        model = quant_core.load(folder, "cpu", "float16", backend)
+        model.model.layers[0].self_attn.v_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].neg_())
+        found.append(model(ids).logits)
+    assert error(*found) < 1e-2
+
+
+def test_layers_are_freed_at_once(folder_of):
+    model, ids = quant_core.load(folder_of("mixtral", "exl3"), "cpu", "float16"), token_ids(1, 6)
+    expected, attention = model(ids).logits, model.model.layers[0].self_attn
+    gc.collect()
+    gc.disable()
+    try:
+        replaced, attention.k_proj = weakref.ref(attention.k_proj), copy.copy(attention.k_proj)
+        assert replaced() is None
+        assert error(copy.deepcopy(model)(ids).logits, expected) < 5e-3
+        layers = [weakref.ref(module) for module in model.modules() if isinstance(module, PackedLinear)]
+        del model, attention
+        assert not any(layer() for layer in layers)
+    finally:
+        gc.enable()
+
+
+def test_safetensors_saves_stacked_experts(folder_of, tmp_path):
+    model = quant_core.load(folder_of("mixtral", "exl3"), "cpu", "float16")
+    safetensors.torch.save_model(model, tmp_path / "all")
+    saved = safetensors.torch.load_file(tmp_path / "all")
+    assert all(saved[name].equal(tensor) for name, tensor in model.state_dict().items() if "experts" in name)
+
+
+def test_compiled_activation_checkpointing(folder_of):
+    model, x = quant_core.load(folder_of("qwen2", "exl3"), "cpu", "float32"), torch.randn(3, 128, requires_grad=True)
+    mlp = model.model.layers[0].mlp
+    torch.compiler.reset()
+    with torch.enable_grad():
+        run = torch.compile(
+            lambda x: torch.utils.checkpoint.checkpoint(mlp, x, use_reentrant=False),
+            backend="aot_eager",
+            fullgraph=True,
+        )
+        assert error(*(torch.autograd.grad(way(x).sum(), x)[0] for way in (run, mlp))) < 1e-4
+
+
 def test_unlike_experts_fall_back_on_the_loop(folder_of):
     folder, ids = folder_of("mixtral", "exl3", r"experts\.1\.:bits=3"), token_ids(1, 6)
     logits, seen = lone_calls(quant_core.load(folder, "cpu", "float16"), ids)
@@ -178,6 +246,27 @@ def test_a_device_map(folder_of, tmp_path, outer):
         assert error(model(ids).logits, expected) < 1e-2
 
 
+@pytest.mark.parametrize("outer", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_accelerate_places_an_integer_model(folder_of, outer):
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = quant_core.load(folder_of("qwen2", "rtn"), "cpu", "float16"), token_ids(1, 6)
+    expected = model(ids).logits
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], outer)
+    accelerate.dispatch_model(model, places | {"model.layers.1": "cpu"}, main_device="cpu", force_hooks=True)
+    assert error(model(ids).logits.cpu(), expected) < 1e-2
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["exl3", "rtn"])
+def test_transformers_compiles_its_own_step(folder_of, method):
+    model, ids = quant_core.load(folder_of("qwen2", method), "cuda", "float16"), token_ids(1, 6).cuda()
+    torch.compiler.reset()
+    found = model.generate(
+        ids, max_new_tokens=5, cache_implementation="static", output_logits=True, return_dict_in_generate=True
+    )
+    assert error(torch.stack(found.logits, 1), model(found.sequences).logits[:, 5:-1].float()) < 1e-2
+
+
 @pytest.mark.parametrize("kind", tiny_models.ARCHITECTURES)
 def test_a_fixed_cache_and_fewer_kernels_keep_the_logits(kind):
     model, ids, position = tiny_models.build(kind), token_ids(1, 12), torch.tensor(7)
@@ -196,6 +285,7 @@ def test_a_fixed_cache_and_fewer_kernels_keep_the_logits(kind):
                 < 1e-4
             )
             position += 1
+            cache = _internals.fixed_cache(cache, 12, position)
     assert model(ids).logits.equal(expected)
 
 
@@ -205,12 +295,17 @@ def greedy(ids, logits):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("kind", tiny_models.ARCHITECTURES)
-def test_the_decoder_writes_what_transformers_does(kind, device):
+def test_the_decoder_writes_what_transformers_does(kind, device, monkeypatch):
+    monkeypatch.setattr(_decoding, "_HEADROOM", 3)
     model, ids = tiny_models.build(kind, eos_token_id=None).to(device), token_ids(1, 6).to(device)
     expected = model.generate(ids, max_new_tokens=9, do_sample=False)[0, 6:].tolist()
     decoder = Decoder(model, 15)
     assert list(decoder.tokens(ids, greedy)) == expected
-    assert decoder.has_graph or device == "cpu" or kind not in ("llama", "qwen2", "qwen3_moe", "gemma3_text", "gpt2")
+    assert (
+        decoder.has_graph
+        or device == "cpu"
+        or kind not in ("llama", "qwen2", "qwen3_moe", "gemma3_text", "gpt2", "gpt_oss")
+    )
     stopping = decoder.tokens(ids, lambda seen, logits: (logits.argmax(-1), seen.new_full((1,), seen.shape[1] == 9)))
     assert list(stopping) == expected[:4]
 

@@ -29,7 +29,7 @@ __global__ void reconstruct_tiles(const uint32_t* trellis, uint16_t* q, int64_t 
 
 // One thread block per 128 x 128 weights. Each warp first transforms a column of tiles along the inputs, and then
 // 16 rows along the outputs.
-__global__ void __launch_bounds__(256, 4) dequantize_blocks(const __grid_constant__ Segment segment, Dtype dtype) {
+__global__ void __launch_bounds__(256, 3) dequantize_blocks(const __grid_constant__ Segment segment, Dtype dtype) {
     __shared__ uint2 rows[kBlock][kBlock / 4 + 2];  // float16, padded against bank conflicts
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
     // Of an input's bits, 1, 2 and 6 pick a thread's register, and a tensor core takes the other four.
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(256, 4) dequantize_blocks(const __grid_constan
     const uint2 svh = *reinterpret_cast<const uint2*>(segment.svh + column);
     const float suh = load_half(segment.suh, top + input_of(warp, lane % 16)) / 2;
 
-    half2 v[4][8];
+    uint32_t pairs[32];
     with_form(segment, [&](auto form) {
         using Run = typename decltype(form)::Run;
         const typename decltype(form)::Values values(segment.codebook);
@@ -55,21 +55,26 @@ __global__ void __launch_bounds__(256, 4) dequantize_blocks(const __grid_constan
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
             if (i % 16 == 0) runs[i / 16].settle();
-            v[i % 4][i / 4] = as_half2(values(runs[i / 16].state(i % 16 * 2), runs[i / 16].state(i % 16 * 2 + 1)));
+            pairs[i] = values(runs[i / 16].state(i % 16 * 2), runs[i / 16].state(i % 16 * 2 + 1));
         }
     });
     const uint32_t h16[4] = {hadamard16_pair(g, 2 * t), hadamard16_pair(g + 8, 2 * t), hadamard16_pair(g, 2 * t + 8),
                              hadamard16_pair(g + 8, 2 * t + 8)};
 #pragma unroll
-    for (auto& eight : v) thread_hadamard(eight);
+    for (int side = 0; side < 2; ++side) {
+        float sums[4][8];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-        float d[4] = {};
-        mma(d, h16, as_bits(v[i % 2 * 2][i / 2]), as_bits(v[i % 2 * 2 + 1][i / 2]));
+        for (int i = 0; i < 8; ++i) {
+            float d[4] = {};
+            mma(d, h16, pairs[4 * i + 2 * side], pairs[4 * i + 2 * side + 1]);
+            sums[0][i] = d[0], sums[1][i] = d[1], sums[2][i] = d[2], sums[3][i] = d[3];
+        }
 #pragma unroll
-        for (int j = 0; j < 2; ++j)
-            reinterpret_cast<uint32_t*>(rows[i / 2 * 16 + 8 * j + g])[8 * warp + i % 2 * 4 + t] =
-                pack_halves(d[2 * j], d[2 * j + 1]);
+        for (auto& eight : sums) thread_hadamard(eight);
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+            reinterpret_cast<uint32_t*>(rows[8 * i + g])[8 * warp + 4 * side + t] =
+                pack_halves(sums[i % 2 * 2][i / 2], sums[i % 2 * 2 + 1][i / 2]);
     }
     __syncthreads();
 

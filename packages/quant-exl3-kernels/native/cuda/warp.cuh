@@ -51,14 +51,14 @@ __device__ __forceinline__ void prefetch(const void* address) {
 }
 
 // The unnormalised transform of kCount values held by one thread.
-template <typename T, int kCount>
-__device__ __forceinline__ void thread_hadamard(T (&v)[kCount]) {
+template <int kCount>
+__device__ __forceinline__ void thread_hadamard(float (&v)[kCount]) {
 #pragma unroll
     for (int span = 1; span < kCount; span *= 2)
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
             if (!(i & span)) {
-                const T a = v[i], b = v[i + span];
+                const float a = v[i], b = v[i + span];
                 v[i] = a + b;
                 v[i + span] = a - b;
             }

@@ -81,7 +81,7 @@ def _run(x: torch.Tensor, stacks: Sequence[Stack], choices: torch.Tensor) -> lis
             firsts = [stack._first for stack in stacks]
             return _launch.product(x, x.shape[1], firsts, choices.contiguous(), len(stacks[0])) or []
     outputs = [x.new_zeros((*x.shape[:2], stack.out_features)) for stack in stacks]
-    for expert in set(choices.tolist()).intersection(range(len(stacks[0]))):
+    for expert in set(choices.tolist() if x.numel() else ()).intersection(range(len(stacks[0]))):
         own = choices == expert
         for output, y in zip(outputs, linear_many(x[own], [stack[expert] for stack in stacks]), strict=True):
             output[own] = y

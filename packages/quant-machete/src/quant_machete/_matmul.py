@@ -149,7 +149,9 @@ def _expanded_shape(items: torch.Tensor, order: Any, form: Sequence[int], dtype:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, ctx.items, ctx.order, _, ctx.form, *_ = inputs
+    _, ctx.items, ctx.order, _, ctx.form, *cuts = inputs
+    if any(cuts):
+        raise RuntimeError("a product in several parts passes no gradients; trace matmul_many with them enabled")
 
 
 def _gradient(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -175,7 +177,7 @@ def _needs_gradient(x: torch.Tensor) -> bool:
 
 def _parts(y: torch.Tensor, widths: Sequence[int]) -> list[torch.Tensor]:
     rows = y.numel() // y.shape[-1]
-    parts = y.view(-1).split_with_sizes([rows * width for width in widths])
+    parts = y.view(-1).unsafe_split_with_sizes([rows * width for width in widths])  # each may be changed in place
     return [part.view(*y.shape[:-1], width) for part, width in zip(parts, widths, strict=True)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import conversion_mapping, core_model_loading, modeling_utils
+from transformers import conversion_mapping, core_model_loading, masking_utils, modeling_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.utils import logging
 
@@ -147,11 +147,13 @@ def decoding(model: Any, attention: str) -> Iterator[None]:
     before = config._attn_implementation
     if before == "sdpa" and model._supports_attention_backend:
         config._attn_implementation_internal = attention
+    masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    eager_mask, masks["eager"] = masks["eager"], masks[attention]  # the stock one makes the host wait
     try:
         with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():
             yield
     finally:
-        config._attn_implementation_internal = before
+        config._attn_implementation_internal, masks["eager"] = before, eager_mask
 
 
 class _ReservedLayer(DynamicLayer):
@@ -174,7 +176,7 @@ class _ReservedLayer(DynamicLayer):
 def reserve_cache(cache: Any, length: int) -> None:
     """Gives a cache's full-attention layers room for so many tokens."""
     for index, layer in enumerate(getattr(cache, "layers", [])):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
+        if type(layer) in (DynamicLayer, _ReservedLayer) and layer.get_seq_length():
             cache.layers[index] = _ReservedLayer(layer, length)
 
 
@@ -184,8 +186,8 @@ class _FixedLayer(StaticLayer):
     def __init__(self, layer: Any, length: int, position: torch.Tensor) -> None:
         super().__init__(max_cache_len=length)
         self.lazy_initialization(layer.keys, layer.values)
-        self.cumulative_length, end = position, layer.get_seq_length()
-        for room, states in ((self.keys, layer.keys), (self.values, layer.values)):
+        self.cumulative_length, end = position, int(layer.get_seq_length())
+        for room, states in ((self.keys, layer.keys[..., :end, :]), (self.values, layer.values[..., :end, :])):
             cast(torch.Tensor, room)[..., end - states.shape[-2] : end, :] = states  # a window has lost its start
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +198,8 @@ class _FixedLayer(StaticLayer):
 def fixed_cache(cache: Any, length: int, position: torch.Tensor) -> Any:
     """A copy that a CUDA graph can use, or None if the cache holds more than attention's keys and values."""
     layers = getattr(cache, "layers", [])
-    plain = [type(own) in (DynamicLayer, DynamicSlidingWindowLayer) and own.get_seq_length() > 0 for own in layers]
+    kinds = DynamicLayer, DynamicSlidingWindowLayer, _FixedLayer
+    plain = [type(own) in kinds and int(own.get_seq_length()) > 0 for own in layers]
     # A layer that reads another's keys has a dummy.
     if not any(plain) or any(
         type(own).__name__ != "DummyLayer" for own, known in zip(layers, plain, strict=True) if not known

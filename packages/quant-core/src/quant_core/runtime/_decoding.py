@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from .._errors import first_line, log
+from .._errors import QuantError, first_line, log
 from ..models import _internals
 from ..models._stepping import fewer_kernels
 from ..models._whole import growing_attention
 
+_HEADROOM = 1024
 Choose = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From the ids so far and float32 logits: the next token `[1]`, and whether it is the last."""
 
@@ -44,7 +45,9 @@ class Decoder:
 
     def _run(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         output = self._model(input_ids=ids, use_cache=True, **{self._argument: cache}, **self._options)
-        return output.logits[:, -1].float(), _internals.cache_of(output)
+        if (cache := _internals.cache_of(output)) is None:
+            raise QuantError(f"{type(self._model).__name__} keeps no cache of a known kind, so it cannot run by steps")
+        return output.logits[:, -1].float(), cache
 
     @functools.cached_property
     def _options(self) -> dict[str, int]:
@@ -54,15 +57,14 @@ class Decoder:
         """The logits after a prompt `[1, tokens]`."""
         with growing_attention():
             logits, self._cache = self._run(ids, None)
-        self._graph, self._used, self._is_prepared = None, ids.shape[1], False
+        self._graph, self._used, self._room = None, ids.shape[1], 0
         return logits
 
     def step(self, token: torch.Tensor) -> torch.Tensor:
         """The logits after one more token. They hold until the next step."""
-        if not self._is_prepared:
-            self._is_prepared = True
-            if not (self._may_capture and self._capture(token)):
-                _internals.reserve_cache(self._cache, self._length)
+        if self._used >= self._room:
+            self._make_room(token)
+        self._used += 1
         if self._graph is None:
             with growing_attention():
                 logits, self._cache = self._run(token[None], self._cache)
@@ -71,14 +73,21 @@ class Decoder:
         self._graph.replay()
         return self._logits
 
+    def _make_room(self, token: torch.Tensor) -> None:
+        """In stages: an answer may end long before its limit, and a graph attends to the whole cache."""
+        self._room = max(min(self._length, self._used + max(_HEADROOM, self._used // 4)), self._used + 1)
+        self._may_capture = self._may_capture and self._capture(token)
+        if not self._may_capture:
+            _internals.reserve_cache(self._cache, self._room)
+
     def _capture(self, token: torch.Tensor) -> bool:
         position = torch.full((), self._used, device=token.device)
-        if (cache := _internals.fixed_cache(self._cache, self._length, position)) is None:
-            return False
         self._token, graph, stream = token[None].clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(token.device)
         stream.wait_stream(torch.cuda.current_stream(token.device))
         try:
             with torch.cuda.stream(stream), fewer_kernels(self._model):
+                if (cache := _internals.fixed_cache(self._cache, self._room, position)) is None:
+                    return False
                 self._run(self._token, cache)  # libraries set themselves up
                 with _without_waiting():
                     self._run(self._token, cache)
@@ -86,6 +95,8 @@ class Decoder:
                     self._logits, _ = self._run(self._token, cache)
                     position += 1
         except (RuntimeError, TypeError, ValueError) as error:
+            if self.has_graph:
+                raise  # the cache is a graph's by now
             log.warning("decoding without a CUDA graph, which is slower: %s", first_line(error))
             return False
         finally:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .. import _kernels
 from ..formats import _exl3, _exl3_config
@@ -15,6 +16,11 @@ from ._packed import Format, PackedLinear, moved
 from ._teams import Grouped, Product
 
 _USED = ("trellis", "suh", "svh", "bias")
+
+
+def _apart(view: torch.Tensor) -> torch.Tensor:
+    """The same memory as a storage of its own."""
+    return view if view.is_meta or view.untyped_storage().nbytes() <= view.nbytes else from_dlpack(view.detach())
 
 
 class Exl3Linear(PackedLinear):
@@ -109,6 +115,11 @@ class Exl3Linear(PackedLinear):
             for number, layer in enumerate(part):
                 layer._adopt(stacks[-1][number])
         return Grouped(kernels.linear_grouped, stacks)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """An expert's tensors are parts of a stack, which safetensors would take for tied weights."""
+        for suffix, tensor in self.stored().items():
+            destination[prefix + suffix] = _apart(tensor)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, bits={self.bits:g}, codebook={self.codebook}"

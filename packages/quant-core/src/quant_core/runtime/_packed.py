@@ -10,7 +10,7 @@ from torch import nn
 
 from .._errors import QuantError
 from ._backends import Choice
-from ._teams import Product, Team
+from ._teams import Product, Siblings, Team
 
 
 class PackedLinear(nn.Module, ABC):
@@ -44,6 +44,11 @@ class PackedLinear(nn.Module, ABC):
         """Offloading and `load_state_dict(assign=True)` swap buffers without telling the module."""
         return len(self._bound) == len(self._buffers) and all(map(operator.is_, self._bound, self._buffers.values()))
 
+    def is_hooked(self) -> bool:
+        """Whether a call does more than the product. What accelerate adds to follow devices does not count."""
+        is_wrapped = "forward" in vars(self) and getattr(vars(self).get("_hf_hook"), "offload", True)
+        return bool(self._forward_hooks or self._forward_pre_hooks or is_wrapped)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not torch.compiler.is_compiling():
             self.make_ready(x.dtype)
@@ -57,7 +62,7 @@ class PackedLinear(nn.Module, ABC):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self.move(fn)
-        if self.team and len(self.team.experts) == 1 and self is self.team.experts[0][-1]:
+        if isinstance(self.team, Siblings) and self is self.team.experts[0][-1]:
             self.team.product()  # now, since compiled code cannot
         return self
 

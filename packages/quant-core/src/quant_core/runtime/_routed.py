@@ -1,5 +1,6 @@
 """A layer's packed experts, in a fixed number of launches and without the host reading the routing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,8 +9,14 @@ import torch
 from ..models._experts import SplitExperts
 from ._teams import Product, Team
 
+_MOST_SLOTS = 1 << 22
 STACKED_ON = {"cuda"}
 """A CPU loses nothing by the loop, and stacking would copy its mapped files."""
+
+
+@functools.cache
+def _has_tiles(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def grouped_slots(choices: torch.Tensor, experts: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,25 +39,28 @@ class RoutedExperts(SplitExperts):
     """Falls back on the loop for gradients and float32, and for experts that differ, are hooked or are wrapped."""
 
     _teams: tuple[Team, ...] = ()
-    _was_untouched = True
+    _most_slots = 0
 
     def form_teams(self) -> None:
         rows: list[list[Any]] = [[expert.get_submodule(name) for name in self.names] for expert in self]
         if len(rows) == 1:
             return
         self._teams = Team([own[:-1] for own in rows]), Team([own[-1:] for own in rows])
-        self._members = [(expert._modules, list(expert.children())) for expert in self]
+        self._members = rows
         self._stack()
 
     def _stack(self) -> list[Product | None]:
-        first = self._teams[0].experts[0][0]
+        first = self._members[0][0]
+        # Only Hopper's kernels share a decoding among many rows of a group.
+        self._most_slots = _MOST_SLOTS if _has_tiles(first.device) else 24 * self.num_experts
         return [team.product() for team in self._teams if first.is_bound() and first.device.type in STACKED_ON]
 
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def _is_untouched(self) -> bool:
-        if not all(list(now.values()) == layers for now, layers in self._members):
-            return False
-        return not any(
-            layer._forward_hooks or layer._forward_pre_hooks for _, layers in self._members for layer in layers
+        return (
+            bool(self._teams)
+            and [list(expert._modules.values()) for expert in self] == self._members
+            and all(layer.is_bound() and not layer.is_hooked() for layers in self._members for layer in layers)
         )
 
     def forward(
@@ -59,13 +69,11 @@ class RoutedExperts(SplitExperts):
         is_plain = hidden_states.dtype != torch.float32 and not (
             hidden_states.requires_grad and torch.is_grad_enabled()
         )
-        if torch.compiler.is_compiling():
-            products = [team.product() for team in self._teams] if is_plain and self._was_untouched else []
-        else:
-            self._was_untouched = bool(self._teams) and self._is_untouched()
-            products = self._stack() if is_plain and self._was_untouched else []
+        products = []
+        if is_plain and self._is_untouched():
+            products = [team.product() for team in self._teams] if torch.compiler.is_compiling() else self._stack()
         inward, down = products or (None, None)
-        if inward is None or down is None or not len(hidden_states):
+        if inward is None or down is None or not 0 < top_k_index.numel() <= self._most_slots:
             return super().forward(hidden_states, top_k_index, top_k_weights)
 
         def run(x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
@@ -73,7 +81,7 @@ class RoutedExperts(SplitExperts):
             return down(inner.unflatten(0, x.shape[:2]), choices)[0].flatten(0, 1)
 
         (tokens, top), choices = top_k_index.shape, top_k_index.flatten().long()
-        if (slots := tokens * top) <= max(self.num_experts, 16):
+        if (slots := tokens * top) <= max(self.num_experts, top):
             y = run(hidden_states[:, None].expand(-1, top, -1).reshape(slots, 1, -1), choices)
         else:
             rows = 16 if slots <= 24 * self.num_experts else 64 if slots <= 256 * self.num_experts else 128
