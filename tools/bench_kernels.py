@@ -4,10 +4,12 @@ import argparse
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from torch.nn.functional import linear
 
 import quant_exl3_kernels as kernels
 
@@ -64,22 +66,19 @@ def random_weights(k: int, n: int, bits: float, codebook: kernels.Codebook, devi
 def matmul(options: argparse.Namespace) -> None:
     device = options.device
     dtype = torch.float16 if device == "cuda" else torch.bfloat16
-    times: dict[tuple[str, int], list[float]] = {}
+    contenders: dict[str, list[list[Callable[[torch.Tensor], object]]]] = defaultdict(list)
     for k, n in LLAMA_8B:
-        inputs = {rows: torch.randn(rows, k, device=device).to(dtype) for rows in options.rows}
         first = torch.randn(n, k, device=device).to(dtype)
-        dense = [first.roll(i, 0) for i in range(8)]
-        contenders: dict[str, list[Callable[[torch.Tensor], object]]] = {
-            f"dense {dtype}": [partial(torch.nn.functional.linear, weight=w) for w in dense]
-        }
+        contenders[f"dense {dtype}"].append([partial(linear, weight=first.roll(i, 0)) for i in range(8)])
         for bits in options.bits or [4]:
             weights = random_weights(k, n, bits, options.codebook, device)
-            contenders[f"{bits:g} bits {options.codebook}"] = [partial(kernels.linear, weight=w) for w in weights]
-        for rows, x in inputs.items():
-            for name, layers in contenders.items():
-                times.setdefault((name, rows), []).append(microseconds_each([partial(f, x) for f in layers], device))
-    for (name, rows), each in times.items():
-        print(f"M={rows:<5} {name:22} {sum(each):9.1f} us   ({', '.join(f'{t:.1f}' for t in each)})")
+            contenders[f"{bits:g} bits {options.codebook}"].append([partial(kernels.linear, weight=w) for w in weights])
+    for rows in options.rows:
+        inputs = [torch.randn(rows, k, device=device).to(dtype) for k, _ in LLAMA_8B]
+        for name, shapes in contenders.items():
+            rounds = ([partial(layer, x) for layer in layers] for x, layers in zip(inputs, shapes, strict=True))
+            each = [microseconds_each(calls, device) for calls in rounds]
+            print(f"M={rows:<5} {name:22} {sum(each):9.1f} us   ({', '.join(f'{t:.1f}' for t in each)})")
 
 
 def search(options: argparse.Namespace) -> None:

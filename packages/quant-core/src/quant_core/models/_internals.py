@@ -149,11 +149,13 @@ def decoding(model: Any, attention: str) -> Iterator[None]:
         config._attn_implementation_internal = attention
     masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     eager_mask, masks["eager"] = masks["eager"], masks[attention]  # the stock one makes the host wait
+    vars(model.base_model)["warn_if_padding_and_no_attention_mask"] = lambda *_: None  # and so does this
     try:
         with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():
             yield
     finally:
         config._attn_implementation_internal, masks["eager"] = before, eager_mask
+        del model.base_model.warn_if_padding_and_no_attention_mask
 
 
 class _ReservedLayer(DynamicLayer):

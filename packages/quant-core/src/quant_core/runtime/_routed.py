@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable
+from itertools import chain
+from operator import is_
 from typing import Any, Self
 
 import torch
@@ -35,11 +37,34 @@ def grouped_slots(choices: torch.Tensor, experts: int, rows: int) -> tuple[torch
     return torch.searchsorted(ends, groups, right=True), torch.empty_like(places).scatter_(0, order, places)
 
 
+class _Snapshot:
+    """Tells whether any of hundreds of layers has since been replaced, hooked or given another forward or tensor.
+
+    Every eager call asks, so the loops are not Python's.
+    """
+
+    def __init__(self, children: list[dict[str, Any]], layers: list[Any]) -> None:
+        self._children, self._copies = children, list(map(dict, children))
+        self._hooks = [hooks for layer in layers for hooks in (layer._forward_hooks, layer._forward_pre_hooks)]
+        self._layers, self._sizes = layers, list(map(len, map(vars, layers)))
+        self._buffers = [layer._buffers for layer in layers]
+        self._tensors = list(chain.from_iterable(map(dict.values, self._buffers)))
+
+    def holds(self) -> bool:
+        return (
+            self._children == self._copies
+            and not any(self._hooks)
+            and self._sizes == list(map(len, map(vars, self._layers)))
+            and all(map(is_, self._tensors, chain.from_iterable(map(dict.values, self._buffers))))
+        )
+
+
 class RoutedExperts(SplitExperts):
     """Falls back on the loop for gradients and float32, and for experts that differ, are hooked or are wrapped."""
 
     _teams: tuple[Team, ...] = ()
     _most_slots = 0
+    _checked: _Snapshot | None = None
 
     def form_teams(self) -> None:
         rows: list[list[Any]] = [[expert.get_submodule(name) for name in self.names] for expert in self]
@@ -57,11 +82,17 @@ class RoutedExperts(SplitExperts):
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def _is_untouched(self) -> bool:
-        return (
-            bool(self._teams)
-            and [list(expert._modules.values()) for expert in self] == self._members
-            and all(layer.is_bound() and not layer.is_hooked() for layers in self._members for layer in layers)
-        )
+        if not self._teams:
+            return False
+        if self._checked is None or not self._checked.holds():
+            self._checked = None
+            layers = list(chain.from_iterable(self._members))
+            if [list(expert._modules.values()) for expert in self] != self._members or not all(
+                layer.is_bound() and not layer.is_hooked() for layer in layers
+            ):
+                return False
+            self._checked = _Snapshot([self._modules, *(expert._modules for expert in self)], layers)
+        return True
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -93,6 +124,7 @@ class RoutedExperts(SplitExperts):
         return (y.unflatten(0, (tokens, top)) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._checked = None
         super()._apply(fn, recurse)
         if self._teams:
             self._stack()
