@@ -3,12 +3,12 @@
 import argparse
 import itertools
 import json
-import subprocess
-import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import quant_core
+from quant_core.cli._eval import evaluate
 from quant_core.cli._main import METHODS
 
 SEQ_LEN = 512
@@ -17,11 +17,9 @@ SCORED_ROWS = 16
 
 
 def score(model: str, text: Path, options: argparse.Namespace) -> dict[str, float]:
-    command = [sys.executable, "-m", "quant_core", "eval", model, "--reference", options.model, "--json"]
-    command += ["--text", str(text), "--rows", str(SCORED_ROWS), "--seq-len", str(SEQ_LEN)]
-    command += ["--device", options.device, "--dtype", "float32", "--backend", "torch"]
-    (scores,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return {name: round(scores[name], 5) for name in ("kl", "perplexity", "reference_perplexity", "bits_per_weight")}
+    (result,) = evaluate([model], options.model, text, SCORED_ROWS, SEQ_LEN, options.device, "float32", "torch", False)
+    names = ("kl", "kl_standard_error", "perplexity", "reference_perplexity", "bits_per_weight")
+    return {name: round(result.scores[name], 5) for name in names}
 
 
 def main() -> None:
@@ -31,12 +29,15 @@ def main() -> None:
     parser.add_argument("--text", type=Path, nargs="+", required=True, help="WikiText-2's test split, and others")
     parser.add_argument("--method", choices=METHODS, default="exl3")
     parser.add_argument("--bits", type=float, nargs="+", default=[3, 4])
+    parser.add_argument("--size", help="in place of the bits")
+    parser.add_argument("--efforts", nargs="+", default=["default"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--settings", type=json.loads, nargs="+", default=[{}], help='as in {"drift": 0}')
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
 
-    for bits, settings, seed in itertools.product(options.bits, options.settings, options.seeds):
+    cases = itertools.product([4] if options.size else options.bits, options.efforts, options.settings, options.seeds)
+    for bits, effort, settings, seed in cases:
         with tempfile.TemporaryDirectory() as out:
             report = quant_core.quantize(
                 options.model,
@@ -48,9 +49,19 @@ def main() -> None:
                 head_bits=16,
                 device=options.device,
                 seed=seed,
+                effort=effort,
+                size=options.size,
             )
-            run = {"bits": bits, "seed": seed, **settings, "sampled": options.calibration is None}
-            run |= {"linears_at_rate": sum(module.bits == bits for module in report.modules), "seconds": report.seconds}
+            run = {
+                "bits": None if options.size else bits,
+                "effort": effort,
+                "seed": seed,
+                **settings,
+                "sampled": options.calibration is None,
+            }
+            run |= {"rates": Counter(module.bits for module in report.modules), "seconds": report.seconds}
+            run |= {"tuned": sum(module.tuned for module in report.modules)}
+            run |= {"bytes": sum(path.stat().st_size for path in Path(out).rglob("*"))}
             for text in options.text:
                 print(json.dumps(run | {"text": text.name} | score(out, text, options)), flush=True)
 

@@ -64,6 +64,7 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
             device=options.device,
             max_memory=options.max_memory,
             progress=False,
+            effort=options.effort,
         )
     seconds, budget = time.perf_counter() - began, budgets[0][2]
     megabytes = {"resident": peak_resident(), "planned": budget.peak, "least": budget.least, "spilled": budget.spilled}
@@ -90,6 +91,7 @@ def main() -> None:
     parser.add_argument("--sample", action="store_true", help="let the model sample its calibration")
     parser.add_argument("--method", choices=METHODS, default="exl3")
     parser.add_argument("--bits", type=float, default=4)
+    parser.add_argument("--effort", default="default")
     parser.add_argument("--head-bits", type=float)
     parser.add_argument("--override", action="append", default=[])
     parser.add_argument("--max-memory")

@@ -8,6 +8,7 @@ include(QuantModule)
 
 quant_add_module(quant_exl3_kernels
   native/bindings.cpp
+  native/cpu/beam.cpp
   native/cpu/codebook.cpp
   native/cpu/dispatch.cpp
   native/cpu/matmul.cpp

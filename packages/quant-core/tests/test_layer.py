@@ -129,12 +129,16 @@ def declining(_device):
     [
         (None, "not installed.*pip install"),
         (broken_import, "undefined symbol"),
+        (lambda: types.SimpleNamespace(INTERFACE=1), "0.1.0 is too old"),
         (lambda: types.SimpleNamespace(INTERFACE=99), "interface 99"),
         (lambda: types.SimpleNamespace(INTERFACE=1, unavailable_reason=declining), "driver is too old"),
     ],
 )
 def test_unusable_kernels_fall_back_once_or_raise_if_forced(monkeypatch, caplog, load, reason):
-    entries = [types.SimpleNamespace(load=load, value="kernels")] if load else []
+    version = "0.1.0" if "0.1.0" in reason else "0.10.1"
+    entries = (
+        [types.SimpleNamespace(load=load, value="kernels", dist=types.SimpleNamespace(version=version))] if load else []
+    )
     monkeypatch.setattr(metadata, "entry_points", lambda **_: entries)
     monkeypatch.setattr(_kernels, "find", _kernels.find.__wrapped__)
     _backends.announce_fallback.cache_clear()

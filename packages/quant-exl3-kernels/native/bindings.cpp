@@ -49,6 +49,12 @@ void bind_cpu(nb::module_& m) {
            int threads) { cpu::search(At{targets}, At{values}, At{states}, tiles, half_bits, Codebook(codebook), isa, threads); },
         without_gil);
     m.def(
+        "cpu_search_pruned",
+        [](Address targets, Address values, Address states, int64_t tiles, int half_bits, int codebook, int width, int threads) {
+            cpu::search_pruned(At{targets}, At{values}, At{states}, tiles, half_bits, Codebook(codebook), width, threads);
+        },
+        without_gil);
+    m.def(
         "cpu_reconstruct",
         [](Address trellis, Address q, int k, int n, int half_bits, int codebook, int threads) {
             cpu::reconstruct(At{trellis}, At{q}, k, n, half_bits, Codebook(codebook), threads);

@@ -6,9 +6,9 @@ from exl3_reference import FORMS, noise
 import quant_exl3_kernels as kernels
 
 
-def searched(targets, bits, codebook, device):
+def searched(targets, bits, codebook, device, beam=None):
     """Searches, checks that the result survives packing, and returns the values."""
-    values, states = kernels.search_tiles(targets.to(device), bits, codebook)
+    values, states = kernels.search_tiles(targets.to(device), bits, codebook, beam=beam)
     stored = reference.states(kernels.pack_trellis(states, bits))
     assert torch.equal(stored, states.cpu().long() & 0xFFFF)
     assert torch.equal(values.cpu(), reference.values(codebook)[stored].float())
@@ -43,6 +43,25 @@ def test_extreme_targets_give_valid_rings(device, bits):
     targets[4, 0], targets[5, 255], targets[6, 100] = torch.inf, -50, 50
     misses = (searched(targets, bits, "mul1", device) - targets).square()
     assert misses[4:].median() < 2 / 4**bits  # one outlier does not spoil its tile
+
+
+@pytest.mark.parametrize(("bits", "codebook"), FORMS)
+def test_a_wider_beam_comes_nearer_the_full_search(bits, codebook):
+    targets = noise(8, 256).clamp(-3, 3) * reference.values(codebook).float().std() * 0.85
+    narrow, wide, full = (
+        (searched(targets, bits, codebook, "cpu", beam) - targets).square().sum() for beam in (24, 192, None)
+    )
+    assert full < wide < min(narrow, 1.35 * full)
+
+
+@pytest.mark.parametrize("beam", [1, 2, 63, 4096])
+@pytest.mark.parametrize("bits", [1, 3.5, 6])
+def test_any_beam_gives_valid_rings_for_extreme_targets(bits, beam):
+    targets = noise(4, 256)
+    targets[0], targets[1], targets[2], targets[3, ::9] = 0, 1e30, torch.nan, -50
+    assert searched(targets, bits, "mul1", "cpu", beam)[0].square().mean() < (1 if beam < 63 else 0.3)
+    with pytest.raises(ValueError, match="from 1 to 4096"):
+        kernels.search_tiles(targets, bits, beam=0)
 
 
 def test_results_do_not_depend_on_the_batch(device):

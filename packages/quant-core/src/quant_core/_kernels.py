@@ -1,6 +1,7 @@
 """Finds the optional kernel packages, which announce themselves by entry point."""
 
 import functools
+import re
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -11,6 +12,7 @@ from ._errors import QuantError, first_line
 
 GROUP = "quant_core.kernels"
 INTERFACES = {"exl3": 1, "machete": 1}
+_OLDEST = {"exl3": (0, 2), "machete": (0, 2)}  # the releases that have everything we call
 PACKAGES = {"exl3": "quant-exl3-kernels", "machete": "quant-machete"}
 
 
@@ -41,6 +43,8 @@ def find(name: str) -> Kernels:
             problem=f"{entry.value} has interface {interface}, and this quant-core knows {INTERFACES[name]}; "
             "upgrade the older of the two"
         )
+    if entry.dist and tuple(map(int, re.findall(r"\d+", entry.dist.version)[:2])) < _OLDEST[name]:
+        return Kernels(problem=f"{PACKAGES[name]} {entry.dist.version} is too old for this quant-core; upgrade it")
     return Kernels(module)
 
 

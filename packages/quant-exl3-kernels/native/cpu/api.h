@@ -15,6 +15,10 @@ std::vector<std::string> instruction_sets();
 void search(const float* targets, float* values, uint16_t* states, int64_t tiles, int half_bits, Codebook codebook,
             const std::string& isa, int threads);
 
+// The same, with only the `width` cheapest paths kept at each position.
+void search_pruned(const float* targets, float* values, uint16_t* states, int64_t tiles, int half_bits,
+                   Codebook codebook, int width, int threads);
+
 // trellis -> q [k, n].
 void reconstruct(const uint32_t* trellis, float* q, int k, int n, int half_bits, Codebook codebook, int threads);
 

@@ -23,7 +23,7 @@ class Statistics:
 UNMEASURED = Statistics(0, torch.empty(0, dtype=torch.float32, device="cpu"), None)
 
 
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == torch.float32:
         total.addmm_(left, right)
     else:
@@ -57,28 +57,43 @@ class Accumulator:
         """All the sums, for ranks to add up in place."""
         return [self._tokens, self._gram, *([] if self._cross is None else [self._cross]), *self._drifts.values()]
 
-    def add(self, x: torch.Tensor, original: torch.Tensor | None = None, residual: torch.Tensor | None = None) -> None:
-        """`residual` is `r0 - r`."""
+    def add(
+        self,
+        x: torch.Tensor,
+        original: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
+    ) -> None:
+        """`residual` is `r0 - r`. `weights` say how much each token counts."""
         size = len(self._gram)
         # Products of 16-bit floats are exact in float32, so a GPU's tensor cores lose nothing by them.
         dtype = x.dtype if x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) else torch.float32
-        x = x.reshape(-1, size).to(dtype)
+        if weights is not None and dtype == torch.float16:
+            dtype = torch.bfloat16  # weighted values may be beyond its range
+        x = x.reshape(-1, size)
+        gap = (
+            None if original is None else (original.reshape(-1, size).to(x.dtype if x.is_cuda else dtype) - x).to(dtype)
+        )
+        x = x.to(dtype)
+        if weights is not None:
+            roots = weights.sqrt().to(dtype)[:, None]
+            x, gap = x * roots, None if gap is None else gap.mul_(roots)
+            residual = None if residual is None else residual.reshape(len(x), -1) * roots
         self._tokens += len(x)
         step = _PANELS.get(x.device.type, size)  # only the upper triangle is computed
         for start in range(0, size, step):
-            _add_product(self._gram[start : start + step, start:], x[:, start : start + step].T, x[:, start:])
-        if original is None:
+            add_product(self._gram[start : start + step, start:], x[:, start : start + step].T, x[:, start:])
+        if gap is None:
             return
-        gap = original.reshape(-1, size).to(dtype) - x
         if self._cross is not None:
-            _add_product(self._cross, x.T, gap)
+            add_product(self._cross, x.T, gap)
         for name, drift in self._drifts.items():
             lack = residual.reshape(len(x), -1).to(dtype) if residual is not None and name == self._residual else None
             if self._cross is None:
                 weight = self._weights[name].to(dtype)
                 lack = gap @ weight if lack is None else torch.addmm(lack, gap, weight)
             if lack is not None:
-                _add_product(drift, x.T, lack)
+                add_product(drift, x.T, lack)
 
     @functools.cached_property
     def _hessian(self) -> torch.Tensor:

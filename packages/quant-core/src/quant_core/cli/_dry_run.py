@@ -48,7 +48,10 @@ def print_plan(job: Job) -> None:
     print()
     print_table(
         [
-            ["output size", f"{shown(budget.output)}; {8 * budget.packed / weights:.2f} bits per quantized weight"],
+            [
+                "output size",
+                f"{shown(job.output_bytes(plan))}; {8 * budget.packed / weights:.2f} bits per quantized weight",
+            ],
             ["calibration", f"{job.tokens} tokens, {'sampled from the model' if job.given is None else 'given'}"],
             ["activations", f"{shown(budget.activations)}, {place}"],
             ["peak memory", f"up to {shown(budget.peak)} on {job.ranks.device}; solving needs {shown(budget.least)}"],
@@ -56,5 +59,7 @@ def print_plan(job: Job) -> None:
             ["resume", resume],
         ]
     )
+    if plan.allocates:
+        print("These rates are a guess. The run measures each module's sensitivity, and chooses by that.")
     for note in job.notes():
         print(printable(note))

@@ -11,24 +11,21 @@ import torch
 import typer
 from typer import Argument, Option
 
-from .._errors import QuantError, about, first_line, log
+from .._errors import QuantError, first_line, log
 from .._kernels import choose_device
-from ..calibration._rows import Amount, RowMaker
 from ..formats._integer_config import METHODS as INTEGER_METHODS
 from ..formats._integer_config import method_of
 from ..methods._exl3 import EXL3
 from ..methods._gptq import GPTQ
 from ..methods._integer import RTN
 from ..models._checkpoint import Checkpoint
-from ..models._whole import context_length
 from ..pipeline._export import FORMATS, export
 from ..pipeline._job import Job, Options
 from ..pipeline._quantize import run
 from ..pipeline._ranks import joined, launched_together
-from ..runtime._evaluate import compare
 from ..runtime._inspect import describe
 from ..runtime._load import load_checkpoint
-from . import _bench, _doctor, _generate
+from . import _bench, _doctor, _eval, _generate, _page
 from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
@@ -55,7 +52,17 @@ def quantize_command(
     model: Model,
     out: Annotated[Path, Argument(help="The folder to create.", show_default=False)],
     method: Annotated[str, Option(help="The format and solver: exl3, gptq or rtn.")] = "exl3",
-    bits: Annotated[float, Option(help="The mean rate: 1 to 8 for exl3, or else 2 to 8. It may be fractional.")] = 4,
+    bits: Annotated[
+        float | None, Option(help="The mean rate, by default 4: 1 to 8 for exl3, or else 2 to 8. It may be fractional.")
+    ] = None,
+    size: Annotated[str | None, Option(help="In place of --bits: the most that OUT may take, such as 6GB.")] = None,
+    effort: Annotated[str, Option(help="fast, default or max: more time for less loss.")] = "default",
+    allocation: Annotated[
+        Path | None, Option(help="Reuse the rates of an earlier result: its folder or its quant_allocation.json.")
+    ] = None,
+    whole_bits: Annotated[
+        bool, Option("--whole-bits", help="Choose no half bits, which GPTQModel cannot read.")
+    ] = False,
     head_bits: Annotated[
         float | None, Option(help="16 keeps the head plain. That is the default, but for exl3's untied heads: 6.")
     ] = None,
@@ -91,7 +98,9 @@ def quantize_command(
     changes = {
         name: value.lower() if isinstance(value, str) else value for name, value in given.items() if value is not None
     }
-    settings = METHODS[method.lower()](bits).changed(**changes)
+    if bits is not None and size is not None:
+        raise QuantError("--size chooses the rates; give it or --bits")
+    settings = METHODS[method.lower()](4.0 if bits is None else bits).changed(**changes)
     options = Options(
         method=settings,
         calibration=calibration,
@@ -101,6 +110,10 @@ def quantize_command(
         overrides=override or (),
         seed=seed,
         max_memory=max_memory,
+        effort=effort.lower(),
+        size=size,
+        allocation=allocation,
+        whole_bits=whole_bits,
     )
     together = launched_together()
     if dry_run:
@@ -135,7 +148,7 @@ def export_command(
 
 
 def _megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in Path(os.path.expanduser(folder)).glob("*.safetensors")) / 1e6
+    return sum(path.stat().st_size for path in Path(os.path.expanduser(folder)).rglob("*") if path.is_file()) / 1e6
 
 
 @app.command("generate")
@@ -193,28 +206,14 @@ def eval_command(
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     backend: Backend = "auto",
     as_json: Json = False,
+    report: Annotated[Path | None, Option(help="Also write this HTML page, with charts.")] = None,
 ) -> None:
     """Measure how far each MODEL's predictions are from the original's."""
-    original, checkpoints = Checkpoint(reference), [Checkpoint(model) for model in models]
-    descriptions = [describe(checkpoint, choose_device(device)) for checkpoint in checkpoints]
-    config = original.config().get_text_config()
-    amount = Amount(rows, seq_len, 16, 512, context_length(config))
-    token_rows = RowMaker(lambda: original.tokenizer, config.vocab_size, amount, start_token=False).rows(text)
-    baseline = load_checkpoint(original, device, dtype, backend)
-    results: list[dict[str, Any]] = []
-    for name, checkpoint, description in zip(models, checkpoints, descriptions, strict=True):
-        with about(name):
-            if (size := checkpoint.config().get_text_config().vocab_size) != config.vocab_size:
-                raise QuantError(f"its vocabulary has {size} tokens, and the reference's {config.vocab_size}")
-            scores = compare(load_checkpoint(checkpoint, device, dtype, backend), baseline, token_rows)
-        results.append({"model": name, **scores, **{key: description[key] for key in ("bits_per_weight", "bytes")}})
-    if as_json:
-        print_json(results)
-        return
-    columns = ["{model}", "{kl:.5f}", "{perplexity:.3f}", "{top1_agreement:.1%}", "{bits_per_weight:.2f}"]
-    table = [[*(column.format(**result) for column in columns), f"{result['bytes'] / 1e6:.1f}"] for result in results]
-    print_table([["model", "KL", "perplexity", "top-1 agreement", "bits per weight", "MB"], *table])
-    print(f"{results[0]['tokens']} tokens; the reference's perplexity is {results[0]['reference_perplexity']:.3f}.")
+    page = report and _page.checked_path(report)
+    results = _eval.evaluate(models, reference, text, rows, seq_len, device, dtype, backend, in_detail=bool(page))
+    _eval.show(results, as_json)
+    if page:
+        _page.write(page, results, reference, text)
 
 
 @app.command("inspect")

@@ -1,6 +1,7 @@
 """What the pipeline asks of a method."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Problem:
     """A method's only source of chance."""
     sample: torch.Tensor | None = None
     """For a range, columns from all over the linear. What the ranges must share is derived from these."""
+    fisher: torch.Tensor | None = None
+    """How much errors in the outputs matter: the panels on the diagonal of their Hessian, scaled and damped."""
+    hurried: bool = False
+    """Whether to give up some quality for time."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,9 @@ class Method(ABC):
     needs_calibration: ClassVar[bool] = True
     solves_together: ClassVar[bool] = False
     """Whether `solve` gains from having several problems in memory at once."""
+    uses_fisher: ClassVar[bool] = False
+    scales_inputs: ClassVar[bool] = False
+    """Whether `rescaled` takes factors for the inputs as well as the outputs."""
 
     bits: float
     """A mean over modules. The plan gives each module a copy with one of `rates()`."""
@@ -101,6 +109,10 @@ class Method(ABC):
     def rates(self) -> tuple[float, ...]:
         """The rates that one module can have, ascending."""
 
+    def rates_around(self, mean: float) -> tuple[float, ...]:
+        """Those that an allocation with about this mean may choose."""
+        return self.rates()
+
     @abstractmethod
     def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
         """In the same order. Problems with one input hold the very same Hessian."""
@@ -114,7 +126,22 @@ class Method(ABC):
         """What stored tensors stand for: float32 `[in, out]`."""
 
     @abstractmethod
-    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int: ...
+    def rescaled(
+        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """The stored tensors of the matrix with its rows and columns multiplied by these."""
+
+    @abstractmethod
+    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
+        """What `solve` will store, on the meta device."""
+
+    @functools.cache  # noqa: B019 (a run has few settings and shapes)
+    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int:
+        return sum(header.nbytes for header in self.headers(inputs, outputs, has_bias).values())
+
+    @abstractmethod
+    def relative_error(self) -> float:
+        """The squared error at its rate, up to a factor that all rates share."""
 
     @abstractmethod
     def working_bytes(self, inputs: int, outputs: int) -> int:
@@ -139,3 +166,7 @@ def for_one_module(method: Method, **settings: Any) -> Method:
             f"one module cannot have {method.bits:g} bits; it can have {', '.join(map(str, method.rates()))}"
         )
     return method
+
+
+def header(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

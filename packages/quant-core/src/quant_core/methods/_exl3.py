@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
+from torch.nn.functional import pad
 
 from ..formats import _exl3_config
-from ..formats._exl3 import MARKED, Exl3Weight, read
-from ..formats._trellis import MULTIPLIERS, RATES, TILE, Codebook, codebook_values, pack, padded
+from ..formats._exl3 import Exl3Weight, read
+from ..formats._trellis import BLOCK, MULTIPLIERS, RATES, TILE, Codebook, codebook_values, pack, padded
 from . import _exl3_frame, _exl3_scales, _ldlq, _viterbi
-from ._base import Outline, Problem, Solution
+from ._base import Outline, Problem, Solution, header
 from ._stacking import StackingMethod
 
 BAND_TILES = {"cuda": 8 * 132}
 """The most tiles in a stack's band. A multiprocessor searches one at a time, and an H100 has 132."""
+_BEAM = 48  # above 4 bits, it would save no time
 _STACK_FLOATS = 1 << 28  # of weights and Hessians
 # Without knowing which outputs matter, the square root of a column's RMS minimises the total error.
 _OUTPUT_POWERS = {"auto": 0.5, "always": 1.0, "never": 0.0}
@@ -33,6 +35,8 @@ class EXL3(StackingMethod):
 
     name: ClassVar[str] = "exl3"
     default_head_bits: ClassVar[float | None] = 6
+    uses_fisher: ClassVar[bool] = True
+    scales_inputs: ClassVar[bool] = True
 
     bits: float = 4
     _: dataclasses.KW_ONLY
@@ -58,12 +62,17 @@ class EXL3(StackingMethod):
         return max(min(BAND_TILES.get(device_type, 0) // (n // TILE), _STACK_FLOATS // (k * (k + n))), 1)
 
     def _solve_stack(self, problems: list[Problem]) -> list[Solution]:
-        frames, matrices, feedbacks = _exl3_frame.enter(problems, self.drift, _OUTPUT_POWERS[self.out_scales])
-        search = functools.partial(_viterbi.search, bits=self.bits, codebook=self.codebook)
+        frames, matrices, feedbacks, sides = _exl3_frame.enter(problems, self.drift, _OUTPUT_POWERS[self.out_scales])
+        beam = _BEAM if problems[0].hurried and self.bits <= 4 else None
+        search = functools.partial(_viterbi.search, bits=self.bits, codebook=self.codebook, beam=beam)
         rms = float(codebook_values(self.codebook, torch.device("cpu")).square().mean().sqrt())
-        gains = _exl3_scales.search_gains(matrices, feedbacks, self.bits, rms, search)
-        states = _ldlq.quantize_bands(matrices.mul_(matrices.new_tensor(gains)[:, None, None]), feedbacks, search)
-        del feedbacks
+        gains = _exl3_scales.search_gains(matrices, _ldlq.growths(feedbacks, sides), self.bits, rms, search)
+        matrices.mul_(matrices.new_tensor(gains)[:, None, None])
+        if sides is None:
+            states = _ldlq.quantize_bands(matrices, feedbacks, search)
+        else:
+            states = _ldlq.quantize_diagonals(matrices, feedbacks, sides, search)
+        del feedbacks, sides
         trellises = pack(states, self.bits)
         del states
         scales = [frame.stored_scales(matrices[i], gains[i]) for i, frame in enumerate(frames)]
@@ -81,9 +90,20 @@ class EXL3(StackingMethod):
     def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
         return read(tensors, inputs, outputs).matrix()
 
-    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int:
+    def rescaled(
+        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        scales = {"suh": inputs, "svh": outputs}
+        return {**tensors, **{s: (tensors[s] * pad(own, (0, -len(own) % BLOCK))).half() for s, own in scales.items()}}
+
+    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
         k, n = padded(inputs), padded(outputs)
-        return int(k * n * self.bits) // 8 + 2 * (k + n + n * has_bias) + 4 * (self.codebook in MARKED)
+        trellis = header(torch.int16, k // TILE, n // TILE, int(TILE * self.bits))
+        suh, svh = header(torch.float16, k), header(torch.float16, n)
+        return Exl3Weight(trellis, suh, svh, svh if has_bias else None, self.codebook, inputs, outputs).tensors()
+
+    def relative_error(self) -> float:
+        return 1 / (4**self.bits - 2)  # feedback adds to what it has to quantize
 
     def working_bytes(self, inputs: int, outputs: int) -> int:
         return 4 * padded(inputs) * (5 * padded(inputs) + 9 * padded(outputs))

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from .._errors import QuantError, about
+from ..calibration._importance import diagonal_of
 from ..formats._trellis import padded, rotate_both
 from . import _exl3_scales, _ldlq
 from ._base import Problem
@@ -37,7 +38,7 @@ class Frame:
         u, v = (u, v / gain) if self.live_rows is None else (u * self.live_rows / gain, v)
         matrix = torch.mul(rotate_both(quantized), u[:, None], out=quantized).mul_(v)[:inputs, :outputs]
         objective = dataclasses.replace(self.objective, target=self.objective.target / self.unit)
-        rows, columns = _exl3_scales.refit(matrix, objective, rows_too=sample is None)
+        rows, columns = _exl3_scales.refit(matrix, objective, self.problem.fisher, rows_too=sample is None)
         v[:outputs] *= columns
         with about(self.problem.name):
             if self.suh is not None and sample is not None:
@@ -47,10 +48,26 @@ class Frame:
             return _exl3_scales.to_float16(u, v)
 
 
-def enter(problems: Sequence[Problem], drift: float, power: float) -> tuple[list[Frame], torch.Tensor, torch.Tensor]:
-    """For problems of one shape: their frames, the matrices `[count, k, n]` and the feedbacks `[count, k, k]`."""
+def enter(
+    problems: Sequence[Problem], drift: float, power: float
+) -> tuple[list[Frame], torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """For problems of one shape: their frames, the matrices `[count, k, n]`, and the feedbacks along their rows
+    `[count, k, k]` and along their columns `[count, panels, width, width]`."""
     frames, matrices, feedbacks = map(list, zip(*(_enter(problem, drift, power) for problem in problems), strict=True))
-    return frames, _stacked(matrices), _stacked(feedbacks)
+    sides = [_side(frame.problem.fisher, frame.v) for frame in frames if frame.problem.fisher is not None]
+    return frames, _stacked(matrices), _stacked(feedbacks), _stacked(sides) if sides else None
+
+
+def _side(fisher: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """A panel that does not factor gets no feedback."""
+    scales = pad(v / v.square().mean().sqrt(), (0, diagonal_of(fisher).numel() - len(v)), value=1).view(len(fisher), -1)
+    sides = torch.zeros_like(fisher)
+    for side, panel, own in zip(sides, fisher, scales, strict=True):
+        hessian = panel * own[:, None] * own
+        hessian.diagonal().add_(1e-5 * hessian.diagonal().mean())
+        if (feedback := _ldlq.feedback_matrix(rotate_both(hessian))) is not None:
+            side.copy_(feedback)
+    return sides
 
 
 def _stacked(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -86,12 +103,14 @@ def _scaled(
     unit.masked_fill_(unit == 0, 1)
     matrix = pad(objective.target / unit, (0, len(v) - outputs, 0, len(u) - inputs))
     suh = live_rows = None
+    of_rows = objective.hessian.diagonal()
+    of_columns = None if problem.fisher is None else diagonal_of(problem.fisher).flatten()[:outputs]
     if problem.sample is None:
-        rows, columns, live_rows, live_columns = _exl3_scales.both_scales(matrix, power)
+        rows, columns, live_rows, live_columns = _exl3_scales.both_scales(matrix, power, of_rows, of_columns)
     else:
-        suh = (u * _exl3_scales.shared_input_scales(problem.sample, power)).half()
+        suh = (u * _exl3_scales.shared_input_scales(problem.sample, power, of_rows)).half()
         rows = suh.abs().float() / float(suh.abs().max())
-        columns, live_columns = _exl3_scales.scales_to_unit_rms(matrix / rows[:, None], power)
+        columns, live_columns = _exl3_scales.scales_to_unit_rms(matrix / rows[:, None], power, of_columns)
     u, v = u * rows, v * columns
     frame = Frame(problem, objective, bias, unit, u, v, live_rows, live_columns, suh)
     return frame, rotate_both(matrix.div_(v).div_(u[:, None]))

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from .._errors import QuantError
+from ..calibration._importance import from_panels, in_panels
 from ..formats._trellis import BLOCK, padded, to_tiles
 from ._ldlq import Search
 from ._objective import Objective
@@ -18,46 +19,63 @@ GAUSSIAN_GAIN = {1: 1.1, 1.5: 1.05, 2: 1.0, 2.5: 0.97, 3: 0.95, 3.5: 0.93, 4: 0.
 _GAIN_STEP = 1.25
 
 
-def column_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _fineness(importance: torch.Tensor) -> torch.Tensor:
+    """A power of -1/4 is best without error feedback, and 0 with ideal feedback. That cannot cancel all of an
+    outlier's error, since the last 16 rows have none after them."""
+    return importance**-0.1 * (1 + importance / 30) ** -0.15
+
+
+def column_scales(
+    matrix: torch.Tensor, power: float, importance: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Positive scales that grow with each column's RMS to `power`, and which columns are not zero.
 
-    Unless `power` is 0, every block of 128 scaled columns has an RMS of 1, its padding included.
+    Unless `power` is 0, every block of 128 scaled columns has an RMS of 1, its padding included. A column
+    with more `importance`, a Hessian's diagonal, gets a somewhat finer scale.
     """
     rms = matrix.square().mean(0).sqrt()
     live = rms > 1e-9 * rms.max()
     if not power:
         return torch.ones_like(rms), live
     scales = torch.where(live, rms, torch.where(live, rms, torch.nan).nanmedian().nan_to_num(1)) ** power
+    if importance is not None:
+        scales[: len(importance)] *= _fineness(importance / importance.median())
     blocks = (rms * live / scales).view(-1, BLOCK).square().mean(1).sqrt()
     return scales * torch.where(blocks > 0, blocks, 1).repeat_interleave(BLOCK), live
 
 
-def both_scales(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+def both_scales(
+    matrix: torch.Tensor, power: float, of_rows: torch.Tensor, of_columns: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Scales for the rows and the columns that leave an RMS of 1, and which of each are not zero."""
-    columns, live_columns = column_scales(matrix, power)
+    columns, live_columns = column_scales(matrix, power, of_columns)
     columns = columns / columns.mean()
-    rows, live_rows = column_scales((matrix / columns).T, 1.0)
+    rows, live_rows = column_scales((matrix / columns).T, 1.0, of_rows)
     return rows, columns, live_rows, live_columns
 
 
-def shared_input_scales(sample: torch.Tensor, power: float) -> torch.Tensor:
+def shared_input_scales(sample: torch.Tensor, power: float, importance: torch.Tensor) -> torch.Tensor:
     """Positive, also as float16. Columns outside the sample may be larger, so no row's scale is very small."""
     unit = float(sample.abs().max()) or 1.0
     inputs, outputs = sample.shape
-    rows, *_ = both_scales(pad(sample / unit, (0, padded(outputs) - outputs, 0, padded(inputs) - inputs)), power)
+    rows, *_ = both_scales(
+        pad(sample / unit, (0, padded(outputs) - outputs, 0, padded(inputs) - inputs)), power, importance
+    )
     rows = rows.clamp_min(max(float(rows.median()) / 8, float(rows.max()) / 1024)) * unit
     largest = float(rows.max())
     return rows if 2**-10 < largest < 2**12 else rows * (min(max(largest**0.5, 2**-10), 2**12) / largest)
 
 
-def scales_to_unit_rms(matrix: torch.Tensor, power: float) -> tuple[torch.Tensor, torch.Tensor]:
+def scales_to_unit_rms(
+    matrix: torch.Tensor, power: float, importance: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """As `column_scales`, but with any power the whole has an RMS of 1."""
-    scales, live = column_scales(matrix, power)
+    scales, live = column_scales(matrix, power, importance)
     return scales if power else scales * (float(matrix.square().mean().sqrt()) or 1.0), live
 
 
 def search_gains(
-    matrices: torch.Tensor, feedbacks: torch.Tensor, bits: float, codebook_rms: float, search: Search
+    matrices: torch.Tensor, growths: list[float], bits: float, codebook_rms: float, search: Search
 ) -> list[float]:
     """The factor that brings each rotated matrix of RMS 1 to where the codebook serves it best.
 
@@ -84,31 +102,44 @@ def search_gains(
                 break
             for i in moving:
                 gains[i], least[i] = gains[i] * step, found[i]
-    energies = torch.stack([feedback.square().sum() for feedback in feedbacks]).tolist()
-    growths = [1.1 * 4.0**-bits * energy / feedbacks.shape[1] for energy in energies]
-    return [gains[i] * math.sqrt(1 - min(growth, 0.5)) for i, growth in enumerate(growths)]
+    return [gains[i] * math.sqrt(1 - min(1.1 * 4.0**-bits * growth, 0.5)) for i, growth in enumerate(growths)]
 
 
-def refit(matrix: torch.Tensor, objective: Objective, rows_too: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def refit(
+    matrix: torch.Tensor, objective: Objective, fisher: torch.Tensor | None, rows_too: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Factors for the rows and the columns of a quantized matrix that lower its error."""
-    hessian = objective.hessian
-    wanted = hessian @ objective.target
-    rows, columns = matrix.new_ones(matrix.shape[0]), matrix.new_ones(matrix.shape[1])
+    hessian, outputs = objective.hessian, matrix.shape[1]
+
+    def weighed(x: torch.Tensor) -> torch.Tensor:
+        return x if fisher is None else from_panels(in_panels(x, fisher) @ fisher, outputs)
+
+    wanted = weighed(hessian @ objective.target)
+    rows, columns = matrix.new_ones(matrix.shape[0]), matrix.new_ones(outputs)
     for _ in range(2):
         current = matrix * rows[:, None] * columns
         weighted = hessian @ current
-        factors = _usable((current * wanted).sum(0) / (current * weighted).sum(0))
+        if fisher is None:
+            factors = _usable((current * wanted).sum(0) / (current * weighted).sum(0))
+        else:
+            slope = in_panels((current * (wanted - weighed(weighted))).sum(0, keepdim=True), fisher)
+            system = (in_panels(current, fisher).mT @ in_panels(weighted, fisher)).mul_(fisher)
+            factors = _factors(system, slope.mT).flatten()[:outputs]
         columns, current, weighted = columns * factors, current.mul_(factors), weighted.mul_(factors)
         if not rows_too:
             break
-        system = (current @ current.T).mul_(hessian)
-        system.diagonal().mul_(1 + 1e-5).add_(1e-9 * system.diagonal().mean())
-        factor, failed = torch.linalg.cholesky_ex(system)
-        del system
-        slope = (current * (wanted - weighted)).sum(1, keepdim=True)
-        rows = rows * _usable(1 + torch.cholesky_solve(slope, factor)[:, 0] * (failed == 0))
-        del factor
+        slope = (current * (wanted - weighed(weighted))).sum(1, keepdim=True)
+        rows = rows * _factors((weighed(current) @ current.T).mul_(hessian), slope)
     return rows, columns
+
+
+def _factors(system: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    """One Newton step from factors of 1."""
+    diagonal = system.diagonal(dim1=-2, dim2=-1)
+    diagonal.mul_(1 + 1e-5).add_(1e-9 * diagonal.mean())
+    factor, failed = torch.linalg.cholesky_ex(system)
+    del system, diagonal
+    return _usable(1 + torch.cholesky_solve(slope, factor)[..., 0] * (failed == 0)[..., None])
 
 
 def _usable(factors: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from ..formats import _bits, _integer_layouts, _integer_peers
 from ..formats._integer import IntegerWeight, group_count, plain_groups
 from ..formats._integer_layouts import V1, V2, Layout
 from . import _grid
-from ._base import Layer, Method, Outline, Problem, Solution
+from ._base import Layer, Method, Outline, Problem, Solution, header
 from ._objective import Objective
 
 RATES = (2, 3, 4, 8)
@@ -40,6 +40,10 @@ class IntegerMethod(Method):
 
     def rates(self) -> tuple[float, ...]:
         return RATES
+
+    def rates_around(self, mean: float) -> tuple[float, ...]:
+        """vLLM loads only 4 and 8 bits, and our kernel holds fewer as 4."""
+        return tuple(rate for rate in RATES if rate >= 4 or mean < 4)
 
     @property
     def layout(self) -> Layout:
@@ -103,9 +107,23 @@ class IntegerMethod(Method):
     def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
         return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
 
-    def stored_bytes(self, inputs: int, outputs: int, has_bias: bool) -> int:
+    def rescaled(
+        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return {**tensors, "scales": (tensors["scales"] * outputs).half()}
+
+    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
         words, groups = self.layout.words, group_count(inputs, self.group_size)
-        return 4 * (words(inputs) * outputs + groups * words(outputs) + inputs) + 2 * outputs * (groups + has_bias)
+        return {
+            "qweight": header(torch.int32, words(inputs), outputs),
+            "scales": header(torch.float16, groups, outputs),
+            "qzeros": header(torch.int32, groups, words(outputs)),
+            "g_idx": header(torch.int32, inputs),
+            **({"bias": header(torch.float16, outputs)} if has_bias else {}),
+        }
+
+    def relative_error(self) -> float:
+        return (2**self.bits - 1) ** -2
 
 
 @dataclass(frozen=True)

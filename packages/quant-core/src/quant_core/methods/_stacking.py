@@ -8,6 +8,10 @@ from typing import ClassVar
 from ._base import Method, Problem, Solution
 
 
+def _shapes(problem: Problem) -> object:
+    return problem.weight.shape, None if problem.fisher is None else problem.fisher.shape
+
+
 @dataclass(frozen=True)
 class StackingMethod(Method):
     """Whole linears of one shape that follow each other make a stack. A range of columns is solved alone."""
@@ -36,7 +40,7 @@ class StackingMethod(Method):
         for problem in problems:
             inputs, outputs = problem.weight.shape
             size = self.stack_size(inputs, outputs, problem.weight.device.type) if problem.sample is None else 1
-            if stack and (size == 1 or stack[0].weight.shape != (inputs, outputs)):
+            if stack and (size == 1 or _shapes(stack[0]) != _shapes(problem)):
                 yield from solved()
             stack.append(problem)
             del problem

@@ -12,14 +12,16 @@ _WARM_UP = 48
 _CPU = torch.device("cpu")
 
 
-def search(targets: torch.Tensor, bits: float, codebook: Codebook) -> tuple[torch.Tensor, torch.Tensor]:
+def search(
+    targets: torch.Tensor, bits: float, codebook: Codebook, beam: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """float32 tiles `[T, 256]` in ring order -> the values and int16 states of their nearest rings."""
     kernels = _kernels.find("exl3")
     if reason := kernels.unavailable_reason(targets.device):
         _announce(reason, on_cpu=kernels.module is not None)
         if kernels.module is None:
             return reference_search(targets, bits, codebook)
-    values, states = kernels.module.search_tiles(targets.to(_CPU) if reason else targets, bits, codebook)
+    values, states = kernels.module.search_tiles(targets.to(_CPU) if reason else targets, bits, codebook, beam=beam)
     return values.to(targets.device), states.to(targets.device)
 
 

@@ -93,11 +93,12 @@ class Source:
         inside = name.startswith(f"{self._blocks_name}.")
         return int(name[len(self._blocks_name) + 1 :].partition(".")[0]) if inside else None
 
-    def _split_experts(self, model: nn.Module, block: int) -> None:
-        for name in self._names.experts:
-            if self._block_of(name) == block:
-                projections = self._names.projections(name, self._stored_names)
-                model.set_submodule(name, SplitExperts(model.get_submodule(name), projections))
+    def _split_experts(self, model: nn.Module, block: int) -> dict[str, nn.Module]:
+        """Returns the modules that it has replaced."""
+        stacked = {name: model.get_submodule(name) for name in self._names.experts if self._block_of(name) == block}
+        for name, module in stacked.items():
+            model.set_submodule(name, SplitExperts(module, self._names.projections(name, self._stored_names)))
+        return stacked
 
     def survey(self) -> tuple[list[Linear], dict[str, str]]:
         """The linears that can be quantized, and why each other module with weights is left alone."""
@@ -209,6 +210,7 @@ class Source:
             if plain and name in parameters and parameters[name].ndim == 2 and parameters[name].numel():
                 unread[key] = name
         self._load(None, unread)
+        self.model.requires_grad_(False)
         for key, name in unread.items():
             for chunk in stored.chunks(key):
                 _require_finite(name, torch.frombuffer(chunk, dtype=stored.headers[key].dtype))
@@ -220,13 +222,15 @@ class Source:
                 self._set_parameter(empty, self.model.get_parameter(full))
 
     @contextlib.contextmanager
-    def loaded_block(self, index: int) -> Iterator[nn.Module]:
-        """A block with its weights, and its experts split. Each can be loaded once."""
+    def loaded_block(self, index: int, direction: int = 1) -> Iterator[nn.Module]:
+        """A block with its weights, and its experts split. The next one in that direction is read ahead."""
         self._load(index)
-        if index + 1 < len(self.blocks):
-            self.checkpoint.tensors.read_ahead(self._keys_of_block[index + 1])
-        self._split_experts(self.model, index)
+        if 0 <= index + direction < len(self.blocks):
+            self.checkpoint.tensors.read_ahead(self._keys_of_block[index + direction])
+        stacked = self._split_experts(self.model, index)
         try:
-            yield self.blocks[index]
+            yield self.blocks[index].requires_grad_(False)
         finally:
             self.blocks[index].to("meta")
+            for name, module in stacked.items():
+                self.model.set_submodule(name, module)

@@ -180,18 +180,18 @@ def _record(source: Source, ids: torch.Tensor, in_tuple: bool) -> tuple[torch.Te
     return (inputs[0], arguments, in_tuple) if len(inputs) == len(source.blocks) else None
 
 
-def run_block(source: Source, index: int, batch: Batch) -> torch.Tensor:
+def run_block(source: Source, index: int, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    """On `hidden`, by default the batch's own."""
+    hidden = batch.hidden if hidden is None else hidden
     with batch.arguments_of(index) as (args, kwargs):
-        output = source.blocks[index](batch.hidden.clone(), *args, **kwargs)  # some blocks add in place
+        output = source.blocks[index](hidden.clone(), *args, **kwargs)  # some blocks add in place
     batch.in_tuple = not isinstance(output, torch.Tensor)
-    hidden: torch.Tensor = output[0] if batch.in_tuple else output
-    return hidden
+    return output[0] if batch.in_tuple else output
 
 
-def run_head(source: Source, batch: Batch) -> torch.Tensor:
+def run_head(source: Source, batch: Batch, hidden: torch.Tensor | None = None) -> torch.Tensor:
     """The logits, from the last block's output. The whole model runs, so nothing after the blocks is missed."""
-
-    hidden = batch.hidden
+    hidden = batch.hidden if hidden is None else hidden
 
     def skip(*_args: Any, **_kwargs: Any) -> Any:
         return (hidden, None) if batch.in_tuple else hidden

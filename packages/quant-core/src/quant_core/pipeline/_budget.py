@@ -8,8 +8,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from .._errors import QuantError
+from ..calibration._importance import SKETCH, panel_shape
 from ..methods._base import Method
 from ..methods._stacking import StackingMethod
+from ..models._predictions import LOGITS_AT_ONCE
 from ..models._source import Linear, Source
 from ..models._whole import sampling_bytes
 from ._machine import Memory, memory_of, shown
@@ -17,6 +19,8 @@ from ._plan import Plan
 from ._shares import COLUMN_STEP, batch_size, range_limit
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+BACKWARD_TOKENS = {"cpu": 1024, "cuda": 4096}
+_ANALYSED_TOKENS = 1 << 16  # for each rank: every block's input is kept
 _CPU_MEMO_BYTES = 2 << 30
 _CPU_SAMPLING_BYTES = 4 << 30
 _OVERHEAD = {"cpu": 150_000_000, "cuda": 500_000_000}  # code not yet paged in, and the libraries' scratch memory
@@ -42,19 +46,65 @@ class Budget:
     """Room for sampling, beside the model."""
     packed: int
     output: int
+    analysis: int = 0
+    """Activations of the analyse pass. They get the room of all three above."""
+    findings: int = 0
+
+    @property
+    def analysis_shelf(self) -> int:
+        return self.shelf + self.sums + self.memo
 
     @property
     def spilled(self) -> int:
-        return max(self.activations - self.shelf, 0)
+        return max(self.activations - self.shelf, self.analysis - self.analysis_shelf, 0)
 
     @property
     def disk(self) -> int:
         """Packed blocks are on disk twice while the output is written."""
-        return self.packed + self.output + self.spilled
+        return self.packed + self.output + self.spilled + self.findings
 
 
 def sums_bytes(linear: Linear) -> int:
     return 4 * linear.in_features * (2 * linear.in_features + linear.out_features)
+
+
+def analysed_share(tokens: int) -> slice:
+    """Of rows that hold so many."""
+    return slice(None, None, -(-tokens // _ANALYSED_TOKENS) or 1)
+
+
+def batch_tokens(plan: Plan, kind: str, total: int) -> int:
+    """Tuning needs several batches, and keeps what a backward pass needs of one."""
+    most = BATCH_TOKENS.get(kind, 2048)
+    return min(most, 4096, max(total // 8, 1)) if plan.tunes else most
+
+
+def widest_panel(linear: Linear | None) -> int:
+    return 512 if linear and linear.experts else 4096
+
+
+def _panel_bytes(size: int, linear: Linear | None) -> int:
+    count, width = panel_shape(size, widest_panel(linear))
+    return 4 * count * width**2
+
+
+def _fisher_bytes(source: Source, plan: Plan, block: int | None) -> list[int]:
+    """Each one's, in float32."""
+    own = [_panel_bytes(x.out_features, x) for x in plan.of_block(block) if plan.is_two_sided(x)]
+    return own + [_panel_bytes(source.config.hidden_size, None)] * (plan.tunes and block is not None)
+
+
+def _analysis_bytes(source: Source, plan: Plan, block: int, total: int, length: int) -> int:
+    linears, kind = plan.of_block(block), source.device.type
+    tokens = min(total, max(BACKWARD_TOKENS.get(kind, 1024), length))
+    panels, sketches = _fisher_bytes(source, plan, block), 0
+    if plan.allocates:
+        panels += [_panel_bytes(linear.in_features, linear) for linear in linears]
+        batches = 2 * min(total, _ANALYSED_TOKENS) // tokens + 1
+        sketches = sum(4 * SKETCH * (x.in_features + batches * x.out_features) for x in linears)
+    work = 2 * sum(panels) + max(panels, default=0) + sketches + 2 * _forward_bytes(source, linears, tokens, length)
+    head = 4 * (8 * LOGITS_AT_ONCE.get(kind, 1 << 22) + 8 * tokens * source.config.hidden_size)
+    return max(source.block_bytes(block) + work, head)
 
 
 def _forward_bytes(source: Source, linears: list[Linear], tokens: int, length: int) -> int:
@@ -100,6 +150,10 @@ def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, leng
         batch = min(batch_size(method, group, kind), len(groups)) if group[0].experts else 1
         solve = _solve_bytes(method, inputs, sum(widths) if method.solves_together else max(widths))
         work = max(work, batch * solve + (batch - 1) * sums_bytes(group[0]))
+    if fishers := _fisher_bytes(source, plan, block):
+        stacks = (batch_size(plan.methods[x], [x], kind) * _panel_bytes(x.out_features, x) for x in linears)
+        work = max(work + 5 * max(stacks, default=0), 3 * _forward_bytes(source, linears, tokens, length) + fishers[-1])
+        work += sum(fishers) * (kind == "cpu")
     packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if kind == "cpu" else 0
     measured = linears if plan.needs_calibration else []
     if block is None:
@@ -131,9 +185,14 @@ def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool
     kind, memory = source.device.type, memory_of(source.device)
     limit = min(max_memory or math.inf, memory.total)
     total, longest = sum(length * count for length, count in lengths.items()), max(lengths, default=0)
-    tokens = min(total, max(BATCH_TOKENS.get(kind, 2048), longest))
+    tokens = min(total, max(batch_tokens(plan, kind, total), longest))
     ranges = range_limit(plan.methods)
     step = max(_step_bytes(source, plan, block, tokens, longest, ranges) for block in (*plan.blocks, None))
+    analysis = findings = 0
+    if plan.tunes or plan.allocates:
+        step = max(step, *(_analysis_bytes(source, plan, block, total, longest) for block in plan.blocks))
+        analysis = (len(plan.blocks) + 1) * min(total, _ANALYSED_TOKENS + longest) * source.token_bytes
+        findings = sum(sum(_fisher_bytes(source, plan, block)) for block in plan.blocks) // 2
     least = int(memory.used + _OVERHEAD.get(kind, 0) + _SLACK * step + 24 * total)
     if least > limit:
         cause = f"max memory is {shown(limit)}" if limit == max_memory else f"{source.device} has {shown(limit)}"
@@ -150,11 +209,24 @@ def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool
 
     spare = max(min(limit, memory.used + 0.9 * memory.free) - least, 0) / _SLACK
     sums = int(min(max(experts.values()), max(spare - activations, spare / 2)))
-    shelf = int(min(activations, spare - sums))
+    shelf = int(min(max(activations, analysis), spare - sums))
     memo = int(min(memo_wanted, spare - sums - shelf, _CPU_MEMO_BYTES if kind == "cpu" else memory.free / 3))
     peak = max(int(least + _SLACK * (sums + shelf + memo)), sampling_peak)
     packed = sum(map(plan.stored_bytes, plan.methods))
     checkpoint = source.checkpoint
     carried = sum(checkpoint.tensors.places[key].nbytes for key in source.carried_keys(list(plan.methods)).values())
     side = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.side_files())
-    return Budget(limit, least, activations, shelf, sums, memo, peak, sampling, packed, packed + carried + side)
+    return Budget(
+        limit,
+        least,
+        activations,
+        shelf,
+        sums,
+        memo,
+        peak,
+        sampling,
+        packed,
+        packed + carried + side,
+        analysis,
+        findings,
+    )

@@ -24,10 +24,10 @@ from ..models._experts import restacked
 from ..runtime._integer_layer import IntegerLinear
 from ..runtime._load import checked_skeleton, float_dtype
 from . import _report
+from ._documents import quantizer_tag, untied
 from ._journal import holds_state
 from ._machine import release
 from ._output import check_free, check_room, clear_leftovers, staged, work_folder, work_path, write_documents
-from ._publish import quantizer_tag, untied
 from ._shards import Entry, Shards
 
 FORMATS = ("float", V1, V2, AWQ, COMPRESSED)

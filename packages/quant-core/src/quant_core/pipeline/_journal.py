@@ -1,7 +1,7 @@
 """What a run has finished, kept so that the same command can go on from there.
 
-The state is the sampled rows and each solved block. Activations can be computed again from those,
-so a copy of them is added only as often as it costs little.
+The state is the sampled rows, what the analysis found, the rates and each solved block. Activations
+can be computed again from those, so a copy of them is added only as often as it costs little.
 """
 
 import contextlib
@@ -72,8 +72,13 @@ class Journal:
         self._state: dict[str, Any] = {"rows": None, "steps": {}, "activations": None, "seconds": 0.0}
         if self._durable:
             self._state = store.restore(self._state, partial=True)  # a damaged block is solved again, by itself
+        self._state = {"findings": {}, "allocation": None} | self._state
         done = [step for step, saved in self._state["steps"].items() if saved]
-        known = ranks.from_rank(0, Parcel([done, bool(self._state["rows"]), self._state["seconds"]])).info
+        analysed = [block for block, saved in self._state["findings"].items() if saved]
+        facts = [done, bool(self._state["rows"]), self._state["seconds"], analysed, self._state["allocation"]]
+        known = ranks.from_rank(0, Parcel(facts)).info
+        self.analysed: set[int] = set(known[3])
+        self.allocation: dict[str, float] | None = known[4]
         self.done: set[Step] = set(known[0])
         self.has_rows: bool = known[1]
         self._earlier_seconds: float = known[2]
@@ -82,7 +87,7 @@ class Journal:
 
     @property
     def is_worth_keeping(self) -> bool:
-        return self._durable and bool(self.done or self.has_rows)
+        return self._durable and bool(self.done or self.has_rows or self.analysed or self.allocation)
 
     @property
     def seconds(self) -> float:
@@ -104,13 +109,28 @@ class Journal:
         """Blocks that were solved on rows which have since been damaged are kept only if these are the same."""
         digest = hashlib.sha256(Parcel.of_rows(rows).to_bytes()).hexdigest()
         if not self._ranks.from_rank(0, Parcel(self._state.setdefault("rows_digest", digest) == digest)).info:
-            self._state |= {"steps": {}, "activations": None, "rows_digest": digest}
-            self.done.clear()
+            self._state |= {"steps": {}, "activations": None, "rows_digest": digest, "findings": {}, "allocation": None}
+            self.done, self.analysed, self.allocation = set(), set(), None
         if self._durable:
             self._state["rows"] = self._store.save(vars(Parcel.of_rows(rows)))
             self._commit()
             self.has_rows = True
         self.safe_point()
+
+    def commit_findings(self, block: int, findings: Parcel) -> None:
+        if self._store:
+            self._state["findings"][block] = self._store.save(vars(findings))
+            self._commit()
+        self.analysed.add(block)
+
+    def findings(self, block: int, with_tensors: bool = True) -> Parcel:
+        parcel = Parcel(**self._state["findings"][block].load()) if self._store else Parcel()
+        return self._ranks.from_rank(0, parcel if with_tensors else Parcel(parcel.info))
+
+    def commit_allocation(self, allocation: dict[str, float]) -> None:
+        """Rank 0's."""
+        self.allocation = self._state["allocation"] = self._ranks.from_rank(0, Parcel(allocation)).info
+        self._commit()
 
     def read(self, step: Step) -> Parcel:
         """On rank 0."""
@@ -123,6 +143,7 @@ class Journal:
         """`batches` have passed that block. Without any, no more activations are needed."""
         if self._store:
             self._state["steps"][step] = self._store.save(vars(solved))
+            self._state["findings"].pop(step, None)
             if not batches and self._state["activations"]:
                 self._state["activations"] = None
                 self._commit()  # twice, so that neither generation keeps their room from the output

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..calibration._importance import token_weights
 from ..calibration._statistics import Accumulator
 from ..models._linears import matrix_of, set_matrix
 from ..models._probe import Ending, Structure
@@ -82,10 +83,11 @@ class TwoStreams:
         batches: list[Batch],
         originals: list[Batch],
         memo_bytes: int = 0,
+        by_position: bool = True,
     ) -> None:
         self._stages, self._run = structure.stages, run
         self._batches, self._originals = batches, originals
-        self._memo = _Memo(memo_bytes)
+        self._memo, self._by_position = _Memo(memo_bytes), by_position
         # The original stream follows foreign routing while it is measured, so nothing after that is kept.
         routed = next((number for number, stage in enumerate(self._stages) if stage.experts), len(self._stages))
         self._final_after = {module: stage for module, stage in structure.final_after.items() if stage < routed}
@@ -93,7 +95,7 @@ class TwoStreams:
         self._weights: dict[nn.Module, tuple[Any, Any]] = {}
 
     def set_solved(self, linear: nn.Module, matrix: torch.Tensor) -> None:
-        original = linear.weight
+        original = self._weights[linear][0] if linear in self._weights else linear.weight
         set_matrix(linear, matrix)
         self._weights[linear] = original, linear.weight
 
@@ -117,7 +119,9 @@ class TwoStreams:
             for linear, x in inputs.items():
                 # Experts that the model routes to itself may have seen other tokens in the two streams.
                 paired = linear in before and (stage.experts or len(x) == len(before[linear]) == batch.ids.numel())
-                sums[linear].add(x, before[linear] if paired else None, gap if paired else None)
+                in_order = self._by_position and not stage.experts and len(x) == batch.ids.numel()
+                weights = token_weights(x, batch.ids.shape[1]) if in_order else None
+                sums[linear].add(x, before[linear] if paired else None, gap if paired else None, weights)
         return {linear: sums[group[0]] for group in groups for linear in group}
 
     def _observe(
@@ -182,9 +186,14 @@ class TwoStreams:
         with intercepted(replacements):
             return self._run(batch)
 
-    def advance(self) -> None:
-        """Moves both streams past the block."""
-        for batches, original in ((self._batches, False), (self._originals, True)):
-            for batch in batches:
-                batch.hidden = self._run_as(batch, self._remembered(batch, len(self._stages)), original)
-                self._memo.forget(batch)
+    def advance(self, original: bool) -> None:
+        """Moves one stream past the block."""
+        for batch in self._originals if original else self._batches:
+            batch.hidden = self._run_as(batch, self._remembered(batch, len(self._stages)), original)
+            self._memo.forget(batch)
+
+    def run_afresh(self, batch: Batch) -> torch.Tensor:
+        """The quantized block's output, for weights that may still change."""
+        for each in self._batches:
+            self._memo.forget(each)
+        return self._run_as(batch, {}, original=False)

@@ -1,7 +1,6 @@
 """The output folder. It is built next to its place and appears there by one rename, or not at all."""
 
 import contextlib
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ import filelock
 
 from .._errors import QuantError, log, writing
 from ..models._checkpoint import Checkpoint
+from ._documents import encoded
 from ._journal import holds_state
 from ._machine import shown
 
@@ -111,7 +111,7 @@ def _sync(path: Path) -> None:
 
 def write_documents(folder: Path, documents: Mapping[str, Any]) -> None:
     for name, content in documents.items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        (folder / name).write_bytes(encoded(content))
 
 
 @contextlib.contextmanager

@@ -1,17 +1,19 @@
 """Decides which module gets which settings, before any weight is read."""
 
+import dataclasses
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from .._errors import QuantError, about
 from ..methods._base import Layer, Method, Outline, for_one_module
 from ..models._source import Linear, Source
 
 PLAIN_BITS = 16
+EFFORTS = ("fast", "default", "max")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,26 @@ class Plan:
     """Why each other module stays as it is."""
     blocks: range
     outline: Outline
+    open: list[Linear]
+    """Those whose rate the user has left to us."""
+    effort: str = "default"
+    allocates: bool = False
+    """Whether the open rates are yet to follow measured sensitivities."""
+    is_allocated: bool = False
+    """Whether they are worth saving."""
+
+    def with_rates(self, rates: Mapping[Linear, float]) -> Self:
+        changed = functools.cache(lambda method, bits: method.changed(bits=bits))
+        methods = {x: changed(own, rates[x]) if x in rates else own for x, own in self.methods.items()}
+        layers = {x.stored_name: Layer(own, x.in_features, x.out_features) for x, own in methods.items()}
+        return dataclasses.replace(self, methods=methods, outline=dataclasses.replace(self.outline, layers=layers))
+
+    def is_two_sided(self, linear: Linear) -> bool:
+        return self.effort == "max" and linear.block is not None and self.methods[linear].uses_fisher
+
+    @property
+    def tunes(self) -> bool:
+        return self.effort == "max"
 
     @functools.cached_property
     def _by_block(self) -> dict[int | None, list[Linear]]:
@@ -51,7 +73,7 @@ class Plan:
 
     @property
     def needs_drift(self) -> bool:
-        return any(method.needs_drift for method in self.methods.values())
+        return self.tunes or any(method.needs_drift for method in self.methods.values())
 
     @property
     def needs_calibration(self) -> bool:
@@ -87,7 +109,9 @@ def parse_override(text: str, method: Method) -> Override:
     return Override(text, compiled, settings)
 
 
-def make_plan(source: Source, method: Method, head_bits: float | None, overrides: Iterable[Override]) -> Plan:
+def make_plan(
+    source: Source, method: Method, head_bits: float | None, overrides: Iterable[Override], whole_bits: bool = False
+) -> Plan:
     linears, kept = source.survey()
     settings: dict[Linear, dict[str, Any] | None] = {linear: {} for linear in linears}
     head = next((linear for linear in linears if linear.block is None), None)
@@ -124,7 +148,10 @@ def make_plan(source: Source, method: Method, head_bits: float | None, overrides
         raise QuantError(
             f"an override skips {torn.name} but not all of {torn.experts}; skip a layer's experts together"
         )
-    rates = _spread({linear: method.changed(**own) for linear, own in chosen.items() if "bits" not in own}, method.bits)
+    left = {linear: method.changed(**own).rates() for linear, own in chosen.items() if "bits" not in own}
+    rates = _spread(
+        {x: [rate for rate in own if not whole_bits or rate % 1 == 0] for x, own in left.items()}, method.bits
+    )
     methods = {}
     for linear, own in chosen.items():
         with about(linear.name):
@@ -132,7 +159,7 @@ def make_plan(source: Source, method: Method, head_bits: float | None, overrides
     outline = functools.partial(_outline, source, [linear for linear in linears if linear not in methods], kept)
     settled = method.settled(outline(methods))
     methods = {linear: settled[linear.stored_name] for linear in methods}
-    return Plan(methods, kept, range(len(source.blocks)), outline(methods))
+    return Plan(methods, kept, range(len(source.blocks)), outline(methods), list(left))
 
 
 def _outline(source: Source, skipped: list[Linear], kept: dict[str, str], methods: dict[Linear, Method]) -> Outline:
@@ -142,18 +169,18 @@ def _outline(source: Source, skipped: list[Linear], kept: dict[str, str], method
     return Outline(layers, list(plain), head, source.config.hidden_size)
 
 
-def _spread(methods: dict[Linear, Method], mean: float) -> dict[Linear, float]:
-    """Rates whose mean over weights comes as near to `mean` as it can from below.
+def _spread(choices: dict[Linear, list[float]], mean: float) -> dict[Linear, float]:
+    """Rates whose mean over weights comes as near to `mean` as it can from below, with nothing measured.
 
     All start at the rate below. Groups that run together are then raised a step while the budget
     lasts: small ones first, which puts attention before the MLP, and the ends of the model before
     its middle. This order is exllamav3's.
     """
-    rates = {linear: max(rate for rate in method.rates() if rate <= mean) for linear, method in methods.items()}
+    rates = {linear: max(rate for rate in own if rate <= mean) for linear, own in choices.items()}
     groups: dict[object, list[Linear]] = defaultdict(list)
-    for linear in methods:
+    for linear in choices:
         groups[linear.experts or (linear.name.rpartition(".")[0], linear.in_features)].append(linear)
-    last = max((linear.block or 0 for linear in methods), default=0)
+    last = max((linear.block or 0 for linear in choices), default=0)
 
     def priority(group: list[Linear]) -> tuple[int, int]:
         block = group[0].block or 0
@@ -161,9 +188,9 @@ def _spread(methods: dict[Linear, Method], mean: float) -> dict[Linear, float]:
             block, last - block
         )
 
-    budget = sum((mean - rates[linear]) * linear.weights for linear in methods)
+    budget = sum((mean - rates[linear]) * linear.weights for linear in choices)
     for group in sorted(groups.values(), key=priority):
-        raised = {linear: min(rate for rate in methods[linear].rates() if rate >= mean) for linear in group}
+        raised = {linear: min(rate for rate in choices[linear] if rate >= mean) for linear in group}
         cost = sum((raised[linear] - rates[linear]) * linear.weights for linear in group)
         if cost <= budget + 1e-3:
             budget -= cost

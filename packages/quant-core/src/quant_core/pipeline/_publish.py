@@ -1,22 +1,19 @@
 """The publish pass: solved blocks and carried tensors become shards, with the config and the report."""
 
-import copy
 from collections import Counter
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from .._errors import log
 from . import _report
+from ._documents import documents, entries
 from ._job import Job
 from ._journal import Journal
 from ._machine import release
 from ._output import staged, write_documents
-from ._plan import Plan
 from ._report import ModuleReport, Report
-from ._shards import Entry, Shards
+from ._shards import Shards
 from ._stage import by_layer
 
 
@@ -36,11 +33,10 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
         request=job.request,
         seconds=round(seconds, 1),
     )
-    configs = _configs(job, *job.options.method.config(job.plan.outline, by_layer(headers), _facts(job.plan, rows)))
+    texts = documents(job.source, job.options.method, job.plan, by_layer(headers), list(map(len, rows)), report)
     stored, carried = job.checkpoint.tensors, job.source.carried_keys(list(job.plan.methods))
-    entries = {name: Entry.stored(stored, key) for name, key in carried.items()}
     with staged(work, job.out, job.checkpoint) as folder:
-        shards = Shards(folder, entries | {name: Entry.of(header) for name, header in headers.items()})
+        shards = Shards(folder, entries(job.source, job.plan, by_layer(headers)))
         for step in job.plan.steps:
             for name, tensor in journal.read(step).tensors.items():
                 shards.write(name, tensor)
@@ -48,7 +44,7 @@ def publish(job: Job, journal: Journal, work: Path, rows: list[torch.Tensor], se
             journal.safe_point()
         for name, key in carried.items():
             shards.write_bytes(name, stored.chunks(key))
-        write_documents(folder, {**configs, **shards.finish(), _report.FILE: _report.to_json(report)})
+        write_documents(folder, texts | shards.finish())
     return report
 
 
@@ -61,32 +57,3 @@ def _fallback_notes(reports: list[ModuleReport]) -> list[str]:
     for note in notes:
         log.warning(note)
     return notes
-
-
-def quantizer_tag() -> str:
-    return f"quant-core:{metadata.version('quant-core')}"
-
-
-def _facts(plan: Plan, rows: list[torch.Tensor]) -> dict[str, Any]:
-    body = {linear: own for linear, own in plan.methods.items() if linear.block is not None} or plan.methods
-    mean = sum(linear.weights * own.bits for linear, own in body.items()) / sum(linear.weights for linear in body)
-    head = [own.bits for linear, own in plan.methods.items() if linear.block is None]
-    return {
-        "bits": round(mean, 4),
-        **({"head_bits": head[0] if head[0] % 1 else int(head[0])} if head else {}),
-        "calibration": {"rows": len(rows), "cols": max(map(len, rows), default=0)},
-        "meta": {"quantizer": [quantizer_tag()]},
-    }
-
-
-def _configs(job: Job, quantization: dict[str, Any], side_file: str) -> dict[str, Any]:
-    config = job.checkpoint.raw_config | {"quantization_config": quantization}
-    return {"config.json": untied(config) if job.plan.of_block(None) else config, side_file: quantization}
-
-
-def untied(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy of config.json's content, for a model whose head is stored by itself."""
-    config = copy.deepcopy(config)
-    for section in (config, config.get("text_config") or {}):
-        section["tie_word_embeddings"] = False
-    return config

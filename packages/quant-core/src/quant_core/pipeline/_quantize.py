@@ -1,6 +1,7 @@
-"""A whole run: check, plan, calibrate, solve and publish."""
+"""A whole run: check, calibrate, analyse, plan, solve and publish."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import sys
@@ -22,8 +23,10 @@ from ..methods._exl3 import EXL3
 from ..models._checkpoint import Checkpoint
 from ..models._whole import load_whole, sample_rows
 from . import _report
+from ._allocation import Allocation, allocation_of, applied
+from ._analyse import Analyser, Findings
 from ._budget import Budget
-from ._job import Job, Options
+from ._job import LATER_SETTINGS, Job, Options
 from ._journal import Journal, holds_state, journal_in, library
 from ._machine import keep_large_tensors_off_the_heap, release, shown
 from ._output import check_free, check_room, clear_leftovers, work_folder, work_path
@@ -50,12 +53,20 @@ def quantize(
     progress: bool = True,
     max_memory: int | str | None = None,
     distributed: bool = False,
+    effort: str = "default",
+    size: int | str | None = None,
+    allocation: str | os.PathLike[str] | Allocation | None = None,
+    whole_bits: bool = False,
 ) -> Report:
     """Quantizes a folder or a Hub model into the new folder `out`, by default with `EXL3(bits=4)`.
 
     `calibration` is a file's path, or an iterable of texts, conversations or token ids. Without
     it, the model samples its own. `overrides` are `"REGEX:bits=6"` or `"REGEX:skip"`. If `out`
     already holds the result of the same request, it is left as it is and its report returned.
+
+    `effort` is `"fast"`, `"default"` or `"max"`. With `size`, such as `"6GB"` for all of `out`, or
+    with fractional bits, rates follow each module's measured sensitivity; `whole_bits` rules out
+    half bits. `allocation` reuses such rates: a file, a result's folder, or bits by module name.
 
     With quant-checkpoint installed, the same call resumes an interrupted run. `max_memory`, such
     as `"8GB"`, caps the device's memory. With `distributed`, every rank must make this call.
@@ -69,6 +80,10 @@ def quantize(
         overrides=overrides,
         seed=seed,
         max_memory=max_memory,
+        effort=effort,
+        size=size,
+        allocation=allocation,
+        whole_bits=whole_bits,
     )
     return run(model, out, options, device, progress, distributed)
 
@@ -99,8 +114,8 @@ def finished_report(job: Job) -> Report | None:
     if not check_free(out, source.folder, _report.FILE):
         return None
     finished = _report.read_report(out)
-    # A setting that the report does not know was added after it was written.
-    if changed := [name for name, value in job.request.items() if finished.request.get(name, value) != value]:
+    asked = LATER_SETTINGS | finished.request
+    if changed := [name for name, value in job.request.items() if asked.get(name, value) != value]:
         raise QuantError(
             f"{out} holds a model made with other {', '.join(changed)}; remove it or choose another folder"
         )
@@ -123,7 +138,7 @@ def _work(job: Job, progress: bool, began: float) -> Report | None:
         if ranks.leads:
             check_room(job.out, budget.disk)
             work = exits.enter_context(work_folder(job.out))
-            for note in job.notes():
+            for note in () if job.plan.allocates else job.notes():
                 log.warning(note)
         elif (free := shutil.disk_usage(tempfile.gettempdir()).free) < budget.spilled:
             raise QuantError(
@@ -168,12 +183,36 @@ def _solve(
     rows = job.given
     if rows is None:
         rows = journal.rows() if journal.has_rows else _sample(job, journal, progress)
+    _analyse(job, rows, journal, budget, work, progress)
     total = sum(linear.weights for linear in job.plan.methods)
     done = sum(linear.weights for linear in job.plan.methods if linear.block in journal.done)
     shelf = Shelf(budget.shelf, work)
     with _bar("Quantizing", total, "weights", progress, done) as bar, contextlib.closing(shelf):
-        solver.solve(job.own_rows(rows), journal, shelf, bar.update)
+        solver.solve(job.plan, job.own_rows(rows), journal, shelf, bar.update)
     return rows
+
+
+def _analyse(
+    job: Job, rows: list[torch.Tensor], journal: Journal, budget: Budget, work: Path | None, progress: bool
+) -> None:
+    """Finds what the journal lacks for the blocks that are left, and settles the job's rates."""
+    is_open = job.plan.allocates
+    # Blocks without an allocation are from a release that did not measure, and have the rates of the first plan.
+    plan = job.plan = dataclasses.replace(job.plan, allocates=is_open and not journal.allocation and not journal.done)
+    needed = set(plan.blocks) - journal.done if plan.allocates or plan.tunes else set()
+    if wanted := needed - journal.analysed:
+        shelf, passes = Shelf(budget.analysis_shelf, work), 2 * len(plan.blocks) - min(wanted)
+        analyser = Analyser(job.source, plan, job.options.seed, job.ranks, budget.limit)
+        with _bar("Analysing", passes, "blocks", progress) as bar, contextlib.closing(shelf):
+            analyser.analyse(job.analysed_rows(rows), wanted, journal, shelf, bar.update)
+    if plan.allocates:
+        found = [Findings.from_parcel(journal.findings(block, with_tensors=False)) for block in plan.blocks]
+        sensitivities = {name: value for own in found for name, value in own.sensitivities.items()}
+        journal.commit_allocation(allocation_of(job.allocate(sensitivities, [g for own in found for g in own.groups])))
+    if journal.allocation:
+        job.plan = applied(plan, journal.allocation)
+    for note in job.notes() if is_open and job.ranks.leads else ():
+        log.warning(note)
 
 
 def _bar(title: str, total: int, unit: str, visible: bool, done: int = 0) -> "tqdm[Any]":
@@ -183,7 +222,7 @@ def _bar(title: str, total: int, unit: str, visible: bool, done: int = 0) -> "tq
         total=total,
         initial=done,
         unit=f" {unit}",
-        unit_scale=True,
+        unit_scale=total > 1000,
         smoothing=0,
         mininterval=interval,
         maxinterval=60,

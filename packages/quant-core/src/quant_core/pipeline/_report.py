@@ -28,6 +28,8 @@ class ModuleReport:
     seconds: float
     fallback: str | None
     """What was done differently for this module, and why."""
+    tuned: bool = False
+    """Whether its block's scales were tuned, and that was kept."""
 
     @property
     def bits_per_weight(self) -> float:
@@ -61,7 +63,9 @@ def to_json(report: Report) -> dict[str, Any]:
 def from_json(content: dict[str, Any]) -> Report:
     names = [field.name for field in dataclasses.fields(ModuleReport)]
     return Report(
-        modules=tuple(ModuleReport(**{name: entry[name] for name in names}) for entry in content["modules"]),
+        modules=tuple(
+            ModuleReport(**{name: entry[name] for name in names if name in entry}) for entry in content["modules"]
+        ),
         kept=dict(content["kept"]),
         notes=tuple(content["notes"]),
         request=dict(content["request"]),

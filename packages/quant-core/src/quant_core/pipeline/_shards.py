@@ -35,43 +35,56 @@ class Entry:
         return cls(tensors.places[key].dtype, tuple(tensors.headers[key].shape), tensors.places[key].nbytes)
 
 
+def _files(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
+    groups: list[list[str]] = [[]]
+    filled = 0
+    for name, entry in sorted(entries.items()):
+        if filled and filled + entry.nbytes > SHARD_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += entry.nbytes
+    if len(groups) == 1:
+        return {SINGLE: groups[0]}
+    return {f"model-{number:05}-of-{len(groups):05}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _index(entries: Mapping[str, Entry], files: Mapping[str, list[str]]) -> dict[str, Any]:
+    weight_map = {name: file for file, names in files.items() for name in names}
+    total = sum(entry.nbytes for entry in entries.values())
+    return {} if len(files) == 1 else {INDEX: {"metadata": {"total_size": total}, "weight_map": weight_map}}
+
+
+def _header(entries: Mapping[str, Entry], names: list[str]) -> tuple[bytes, dict[str, int]]:
+    """A file's first bytes, and where each tensor starts after them."""
+    # Wide elements go first, which aligns every tensor.
+    names = sorted(names, key=lambda name: -entries[name].nbytes / (math.prod(entries[name].shape) or 1))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        entry = entries[name]
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + entry.nbytes]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, {name: header[name]["data_offsets"][0] for name in names}
+
+
+def shard_bytes(entries: Mapping[str, Entry]) -> tuple[int, dict[str, Any]]:
+    """Of all shards, and the index by its file name if one is needed."""
+    files = _files(entries)
+    headers = sum(len(_header(entries, names)[0]) for names in files.values())
+    return headers + sum(entry.nbytes for entry in entries.values()), _index(entries, files)
+
+
 class Shards:
     def __init__(self, folder: Path, entries: Mapping[str, Entry]) -> None:
-        groups: list[list[str]] = [[]]
-        filled = 0
-        for name, entry in sorted(entries.items()):
-            if filled and filled + entry.nbytes > SHARD_BYTES:
-                groups.append([])
-                filled = 0
-            groups[-1].append(name)
-            filled += entry.nbytes
-        self._entries, self._written = entries, dict.fromkeys(entries, 0)
+        files = _files(entries)
+        self._entries, self._written, self._index = entries, dict.fromkeys(entries, 0), _index(entries, files)
         self._places: dict[str, tuple[Path, int]] = {}
-        for number, names in enumerate(groups, 1):
-            file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-            self._begin(folder / file, names)
-        weight_map = {name: path.name for name, (path, _) in sorted(self._places.items())}
-        total = sum(entry.nbytes for entry in entries.values())
-        self._index = {} if len(groups) == 1 else {INDEX: {"metadata": {"total_size": total}, "weight_map": weight_map}}
-
-    def _begin(self, path: Path, names: list[str]) -> None:
-        # Wide elements go first, which aligns every tensor.
-        names = sorted(
-            names, key=lambda name: -self._entries[name].nbytes / (math.prod(self._entries[name].shape) or 1)
-        )
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        for name in names:
-            entry = self._entries[name]
-            header[name] = {
-                "dtype": entry.dtype,
-                "shape": entry.shape,
-                "data_offsets": [end, end := end + entry.nbytes],
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        path.write_bytes(len(text).to_bytes(8, "little") + text)
-        self._places |= {name: (path, 8 + len(text) + header[name]["data_offsets"][0]) for name in names}
+        for file, names in files.items():
+            header, starts = _header(entries, names)
+            (folder / file).write_bytes(header)
+            self._places |= {name: (folder / file, len(header) + start) for name, start in starts.items()}
 
     def write_bytes(self, name: str, chunks: Iterable[Any]) -> None:
         """The next part of a tensor, or all of it."""

@@ -1,5 +1,6 @@
 """The solve pass: block by block. Blocks that an earlier attempt solved are only run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -12,7 +13,8 @@ from ..models._probe import Stage, Structure, probe
 from ..models._source import Linear, Source
 from ..models._streams import Batch, require_only_called, run_block, run_head, start_batches
 from ..models._whole import context_length
-from ._budget import BATCH_TOKENS, Budget
+from ._analyse import OUTPUT, Findings
+from ._budget import Budget, batch_tokens
 from ._journal import Journal, Step
 from ._machine import release
 from ._measure import TwoStreams
@@ -20,6 +22,7 @@ from ._parcel import Parcel
 from ._plan import Plan
 from ._ranks import Ranks
 from ._stage import SolvedBlock, StageSolver
+from ._tune import tuned_factors
 
 _PROBE_TOKENS = 16
 
@@ -28,7 +31,7 @@ class Solver:
     def __init__(self, source: Source, plan: Plan, seed: int, ranks: Ranks, budget: Budget) -> None:
         """Checks what it can of the model before any time is spent on calibration."""
         self._source, self._plan, self._ranks, self._budget = source, plan, ranks, budget
-        self._stages = StageSolver(plan, seed, ranks)
+        self._seed = seed
         self._sums_room = min(parcel.info for parcel in ranks.gather(Parcel(budget.sums)))
         source.load_outside_blocks()
         length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
@@ -42,13 +45,19 @@ class Solver:
         if names := {module: linear.name for module, linear in self._planned(step).items()}:
             require_only_called(names, functools.partial(run, self._probe))
 
-    def solve(self, rows: list[torch.Tensor], journal: Journal, shelf: Shelf, advance: Callable[[int], object]) -> None:
-        """Commits each block that the journal lacks, and then the head. `advance` counts solved weights."""
+    def solve(
+        self, plan: Plan, rows: list[torch.Tensor], journal: Journal, shelf: Shelf, advance: Callable[[int], object]
+    ) -> None:
+        """Commits each block that the journal lacks, and then the head. `advance` counts solved weights.
+
+        `plan` may have other rates than the first.
+        """
+        self._plan, self._stages = plan, StageSolver(plan, self._seed, self._ranks)
         source, steps = self._source, self._plan.steps
         missing = [number for number, step in enumerate(steps) if step not in journal.done]
         if not missing:
             return
-        ids = batched(rows, BATCH_TOKENS.get(source.device.type, 2048))
+        ids = batched(rows, batch_tokens(plan, source.device.type, sum(map(len, rows))))
         # Each stream is recorded by itself: blocks may share state through their arguments.
         both = start_batches(source, ids + ids if self._plan.needs_drift else ids, shelf)
         batches, originals, everything = both[: len(ids)], both[len(ids) :], [self._probe, *both]
@@ -61,10 +70,13 @@ class Solver:
                 continue
             if step is None:
                 structure = Structure([Stage([list(self._planned(None))])])
-                streams = TwoStreams(structure, functools.partial(run_head, source), batches, originals)
-                solved = self._solve(None, structure, streams, advance)
+                streams = TwoStreams(
+                    structure, functools.partial(run_head, source), batches, originals, by_position=False
+                )
+                self._solve(None, structure, streams, solved := SolvedBlock(), advance)
             else:
-                solved = self._solve_block(step, batches, originals, goes_on, advance)
+                solved = SolvedBlock(fishers=Findings.from_parcel(journal.findings(step)).fishers if plan.tunes else {})
+                self._solve_block(step, solved, batches, originals, goes_on, advance)
             journal.commit(step, solved.parcel(), everything if goes_on else [])
             del solved
             release(source.device, self._budget.limit)
@@ -76,11 +88,18 @@ class Solver:
             streams, block = TwoStreams(Structure([]), run, batches, originals), SolvedBlock.from_parcel(solved)
             for module, linear in self._planned(index).items() if batches else ():
                 streams.set_solved(module, self._stages.matrix(linear, block))
-            streams.advance()
+            streams.advance(original=False)
+            streams.advance(original=True)
 
     def _solve_block(
-        self, index: int, batches: list[Batch], originals: list[Batch], goes_on: bool, advance: Callable[[int], object]
-    ) -> SolvedBlock:
+        self,
+        index: int,
+        solved: SolvedBlock,
+        batches: list[Batch],
+        originals: list[Batch],
+        goes_on: bool,
+        advance: Callable[[int], object],
+    ) -> None:
         run = functools.partial(run_block, self._source, index)
         with self._source.loaded_block(index) as block:
             self._require_packable(index, run)
@@ -88,10 +107,28 @@ class Solver:
             if self._ranks.count > 1:
                 self._follow_lead(block, structure)
             streams = TwoStreams(structure, run, batches, originals, self._budget.memo)
-            solved = self._solve(index, structure, streams, advance)
+            self._solve(index, structure, streams, solved, advance)
+            if goes_on or self._plan.tunes:
+                streams.advance(original=True)
+            if self._plan.tunes and solved.reports:
+                self._tune(index, streams, list(zip(batches, originals, strict=True)), solved)
             if goes_on:
-                streams.advance()
-        return solved
+                streams.advance(original=False)
+
+    def _tune(self, index: int, streams: TwoStreams, pairs: list[tuple[Batch, Batch]], solved: SolvedBlock) -> None:
+        planned = self._planned(index)
+        methods = {m: (self._plan.methods[x], x.in_features, x.out_features) for m, x in planned.items()}
+        if factors := tuned_factors(streams.run_afresh, methods, pairs, solved.fishers[OUTPUT], self._ranks):
+            tensors = {
+                x.stored_name: self._plan.methods[x].rescaled(
+                    solved.tensors[x.stored_name], *(f.cpu() for f in factors[m])
+                )
+                for m, x in planned.items()
+            }
+            if all(t.isfinite().all() for own in tensors.values() for t in own.values() if t.is_floating_point()):
+                solved.tensors, solved.reports = tensors, [dataclasses.replace(r, tuned=True) for r in solved.reports]
+                for module, linear in planned.items():
+                    streams.set_solved(module, self._stages.matrix(linear, solved))
 
     def _follow_lead(self, block: nn.Module, structure: Structure) -> None:
         """Residual additions are found by a threshold, on which ranks must not differ."""
@@ -101,9 +138,14 @@ class Solver:
             stage.residual = block.get_submodule(name) if name else None
 
     def _solve(
-        self, step: Step, structure: Structure, streams: TwoStreams, advance: Callable[[int], object]
-    ) -> SolvedBlock:
-        planned, solved, calibrated = self._planned(step), SolvedBlock(), self._plan.needs_calibration
+        self,
+        step: Step,
+        structure: Structure,
+        streams: TwoStreams,
+        solved: SolvedBlock,
+        advance: Callable[[int], object],
+    ) -> None:
+        planned, calibrated = self._planned(step), self._plan.needs_calibration
         for number, stage in enumerate(structure.stages):
             groups = [own for group in stage.groups if (own := [planned[m] for m in group if m in planned])]
             for tasks in self._stages.rounds(groups, self._sums_room):
@@ -117,4 +159,3 @@ class Solver:
                 del sums
                 for linear, module in modules.items() if calibrated and step is not None else ():
                     streams.set_solved(module, self._stages.matrix(linear, solved))
-        return solved

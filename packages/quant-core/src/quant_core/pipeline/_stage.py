@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ..calibration._importance import columns_of
 from ..calibration._statistics import UNMEASURED, Accumulator
 from ..methods._base import Problem, Solution
 from ..methods._objective import require_finite
@@ -55,6 +56,8 @@ class SolvedBlock:
     tensors: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
     """By stored name and suffix."""
     reports: list[ModuleReport] = field(default_factory=list)
+    fishers: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """What it is solved with, by name. They are not stored."""
 
     def parcel(self) -> Parcel:
         return Parcel([dataclasses.asdict(report) for report in self.reports], _flat(self.tensors))
@@ -98,7 +101,10 @@ class StageSolver:
         for shares in (shares for rank, shares in tasks if rank == self._ranks.rank):
             for method in dict.fromkeys(self._plan.methods[share.linear] for share in shares):
                 own = [share for share in shares if self._plan.methods[share.linear] == method]
-                began, problems = time.perf_counter(), (self._problem(s, modules[s.linear], sums) for s in own)
+                began, problems = (
+                    time.perf_counter(),
+                    (self._problem(s, modules[s.linear], sums, solved.fishers.get(s.linear.name)) for s in own),
+                )
                 for share, solution in zip(own, method.solve(problems), strict=True):
                     tensors[_key(share)] = {suffix: tensor.cpu() for suffix, tensor in solution.tensors.items()}
                     facts[_key(share)] = [vars(solution) | {"tensors": None}]
@@ -120,7 +126,9 @@ class StageSolver:
             tokens = sums[module].tokens if sums else 0
             self._join(linear, parts, tokens, sum(facts[key][1] for key in keys[linear]), solved)
 
-    def _problem(self, share: Share, module: nn.Module, sums: Mapping[nn.Module, Accumulator]) -> Problem:
+    def _problem(
+        self, share: Share, module: nn.Module, sums: Mapping[nn.Module, Accumulator], fisher: torch.Tensor | None
+    ) -> Problem:
         linear, columns, bias = share.linear, slice(share.start, share.end), bias_of(module)
         step = -(-linear.out_features // _SAMPLE_COLUMNS)
         problem = Problem(
@@ -130,6 +138,8 @@ class StageSolver:
             sums[module].statistics(linear.name, columns) if sums else UNMEASURED,
             module_seed(self._seed, linear.name),
             None if share.is_whole else matrix_of(module)[:, ::step].float(),
+            None if fisher is None else columns_of(fisher.to(self._ranks.device), share.start, share.end),
+            self._plan.effort == "fast",
         )
         require_finite(problem)
         return problem
