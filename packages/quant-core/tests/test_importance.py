@@ -7,11 +7,12 @@ import torch
 from tiny_models import build, save, token_ids
 
 from quant_core import EXL3, GPTQ
-from quant_core.calibration._importance import PanelSums, Sensitivity, columns_of, panel_shape, token_weights
+from quant_core.calibration._importance import PanelSums, columns_of, panel_shape, token_weights
 from quant_core.calibration._shelf import Shelf
 from quant_core.calibration._statistics import Accumulator
 from quant_core.methods import _ldlq
 from quant_core.methods._base import Problem
+from quant_core.methods._sensitivity import Sensitivity
 from quant_core.models import _predictions
 from quant_core.models._checkpoint import Checkpoint
 from quant_core.models._source import Source
@@ -101,10 +102,25 @@ def test_first_tokens_count_more_unless_they_are_huge():
     assert token_weights(x * 0, 64).isfinite().all()
 
 
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_exl3_s_sensitivity_predicts_its_loss(two_sided):
+    torch.manual_seed(0)
+    weight, x, gradients = torch.randn(200, 300) * torch.rand(300), correlated(8192, 200), correlated(8192, 300)
+    sums, inputs, outputs = Accumulator({"": weight}), PanelSums(200, 4096, CPU), PanelSums(300, 4096, CPU)
+    for each, rows in ((sums, x), (inputs, x), (outputs, gradients)):
+        each.add(rows)
+    method, fisher = EXL3(bits=4), outputs.damped(0.05, 0) if two_sided else None
+    sensitivity = Sensitivity(method, weight, inputs.damped(0.025, 0), torch.Generator().manual_seed(0))
+    sensitivity.add(sensitivity.project(x), gradients)
+    (solution,) = method.solve([Problem("it", weight, None, sums.statistics(""), 0, None, fisher)])
+    loss = (x @ (method.decode(solution.tensors, 200, 300) - weight) * gradients).sum(1).square().sum() / 2
+    assert float(sensitivity.total(fisher)) * method.relative_error() == pytest.approx(float(loss), rel=0.3)
+
+
 def test_sensitivity_is_the_loss_under_noise():
     torch.manual_seed(0)
     weight, x, gradients = torch.randn(128, 256) * torch.rand(256), torch.randn(512, 128), correlated(512, 256)
-    sensitivity = Sensitivity(weight, torch.eye(128)[None], torch.Generator().manual_seed(0))
+    sensitivity = Sensitivity(GPTQ(), weight, torch.eye(128)[None], torch.Generator().manual_seed(0))
     for rows in torch.arange(512).split(64):
         sensitivity.add(sensitivity.project(x[rows]), gradients[rows])
     noises = (torch.randn(128, 256) * weight.square().mean(0).sqrt() for _ in range(50))

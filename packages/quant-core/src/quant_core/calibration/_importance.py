@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 from ._statistics import add_product
 
 _STEP = 128  # what EXL3 rotates together
-SKETCH = 32
 
 
 def position_weights(length: int, device: torch.device) -> torch.Tensor:
@@ -81,46 +80,3 @@ class PanelSums:
             self.sums.zero_()
         diagonal.mul_(1 + relative + self.sums.shape[1] / tokens).add_(absolute + 16 / tokens)
         return self.sums
-
-
-def whiten(rows: torch.Tensor, panels: torch.Tensor, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """What ideal error feedback under a Hessian makes of white noise `[rows, channels]`, or with `transposed` of a
-    gradient that meets such noise. It is the inverse of the Hessian's factor, scaled to a determinant of 1."""
-    factors, failed = torch.linalg.cholesky_ex(panels)
-    size = rows.shape[1]
-    scale = diagonal_of(factors).flatten()[:size].log().mean().exp()
-    triangle = factors.mT if transposed else factors
-    solved = torch.linalg.solve_triangular(triangle, in_panels(rows, panels), upper=transposed, left=False)
-    return from_panels(solved, size) * scale, failed.any()
-
-
-class Sensitivity:
-    """What quantizing a linear adds to the KL divergence, for each unit of relative error in its weights.
-
-    To second order that is the square of `sum(x E g^T)` over tokens, for the error `E` and gradients `g` of a
-    label that the model itself draws. Here `E` is noise of the shape that error feedback gives it.
-    """
-
-    def __init__(self, weight: torch.Tensor, hessian: torch.Tensor, generator: torch.Generator) -> None:
-        energies = weight.float().square()
-        self._columns = energies.mean(0).sqrt()
-        noise = torch.randn((SKETCH, len(weight)), generator=generator, dtype=torch.float32, device="cpu")
-        noise = noise.to(weight.device) / math.sqrt(SKETCH)
-        shaped, failed = whiten(noise, hessian, transposed=False)
-        self._sketch = torch.where(failed, noise, shaped)
-        self._sums: list[torch.Tensor] = []
-
-    def project(self, x: torch.Tensor) -> torch.Tensor:
-        return x.float() @ self._sketch.T
-
-    def add(self, projected: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Tokens of one row are not independent, so a batch is added up before it is squared."""
-        self._sums.append(projected.T @ gradient.float())
-
-    def total(self, fisher: torch.Tensor | None) -> torch.Tensor:
-        """Over the tokens. With `fisher`, for feedback along the outputs too."""
-        sums = torch.cat([self._columns.new_zeros((1, len(self._columns))), *self._sums])
-        if fisher is None:
-            return (sums * self._columns).square().sum() / 2
-        columns = self._columns.clamp_min(1e-3 * self._columns.mean()).log().mean().exp()
-        return (whiten(sums, fisher, transposed=True)[0] * columns).square().sum() / 2

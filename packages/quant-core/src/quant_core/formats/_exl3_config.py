@@ -44,8 +44,7 @@ def peer_limits(layers: Mapping[str, tuple[int, int, float]], hidden_size: int) 
     notes = []
     if halves := [name for name, (_, _, bits) in layers.items() if bits % 1]:
         notes.append(
-            f"GPTQModel and exllamav3 1.4 cannot read half-bit rates ({some(halves, 1)}). "
-            "--whole-bits leaves them out."
+            f"GPTQModel and exllamav3 1.4 cannot read half-bit rates ({some(halves, 1)}). --whole-bits leaves them out."
         )
     if unaligned := [name for name, (k, n, _) in layers.items() if k % BLOCK or n % BLOCK]:
         notes.append(f"GPTQModel cannot read layers that are padded to a multiple of 128 ({some(unaligned, 1)}).")

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from .._errors import QuantError
+from ..calibration._importance import diagonal_of, from_panels, in_panels
 from ..calibration._statistics import Statistics
 
 
@@ -142,6 +143,19 @@ class Method(ABC):
     @abstractmethod
     def relative_error(self) -> float:
         """The squared error at its rate, up to a factor that all rates share."""
+
+    def shaped_noise(self, weight: torch.Tensor, hessian: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        """What error feedback under a Hessian's panels makes of rows of white noise. By default it is ideal."""
+        factors, failed = torch.linalg.cholesky_ex(hessian)
+        scale = diagonal_of(factors).flatten()[: len(weight)].log().mean().exp()
+        solved = torch.linalg.solve_triangular(factors, in_panels(noise, hessian), upper=False, left=False)
+        return torch.where(failed.any(), noise[:, : len(weight)], from_panels(solved, len(weight)) * scale)
+
+    def weighed_gradients(
+        self, weight: torch.Tensor, fisher: torch.Tensor | None, gradients: torch.Tensor
+    ) -> torch.Tensor:
+        """Rows of gradients at the outputs, as white noise in the columns meets them."""
+        return gradients * weight.float().square().mean(0).sqrt()
 
     @abstractmethod
     def working_bytes(self, inputs: int, outputs: int) -> int:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ..formats import _exl3_config
 from ..formats._exl3 import Exl3Weight, read
 from ..formats._trellis import BLOCK, MULTIPLIERS, RATES, TILE, Codebook, codebook_values, pack, padded
-from . import _exl3_frame, _exl3_scales, _ldlq, _viterbi
+from . import _exl3_frame, _exl3_noise, _exl3_scales, _ldlq, _viterbi
 from ._base import Outline, Problem, Solution, header
 from ._stacking import StackingMethod
 
@@ -104,6 +104,14 @@ class EXL3(StackingMethod):
 
     def relative_error(self) -> float:
         return 1 / (4**self.bits - 2)  # feedback adds to what it has to quantize
+
+    def shaped_noise(self, weight: torch.Tensor, hessian: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        return _exl3_noise.along_inputs(weight, hessian, noise, _OUTPUT_POWERS[self.out_scales])
+
+    def weighed_gradients(
+        self, weight: torch.Tensor, fisher: torch.Tensor | None, gradients: torch.Tensor
+    ) -> torch.Tensor:
+        return _exl3_noise.along_outputs(weight, fisher, gradients, _OUTPUT_POWERS[self.out_scales])
 
     def working_bytes(self, inputs: int, outputs: int) -> int:
         return 4 * padded(inputs) * (5 * padded(inputs) + 9 * padded(outputs))

@@ -54,12 +54,12 @@ def enter(
     """For problems of one shape: their frames, the matrices `[count, k, n]`, and the feedbacks along their rows
     `[count, k, k]` and along their columns `[count, panels, width, width]`."""
     frames, matrices, feedbacks = map(list, zip(*(_enter(problem, drift, power) for problem in problems), strict=True))
-    sides = [_side(frame.problem.fisher, frame.v) for frame in frames if frame.problem.fisher is not None]
+    sides = [panel_feedbacks(frame.problem.fisher, frame.v) for frame in frames if frame.problem.fisher is not None]
     return frames, _stacked(matrices), _stacked(feedbacks), _stacked(sides) if sides else None
 
 
-def _side(fisher: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """A panel that does not factor gets no feedback."""
+def panel_feedbacks(fisher: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """For channels with the scales `v`. A panel that does not factor gets no feedback."""
     scales = pad(v / v.square().mean().sqrt(), (0, diagonal_of(fisher).numel() - len(v)), value=1).view(len(fisher), -1)
     sides = torch.zeros_like(fisher)
     for side, panel, own in zip(sides, fisher, scales, strict=True):

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from .._errors import QuantError, first_line
-from ..calibration._importance import PanelSums, Sensitivity, token_weights
+from ..calibration._importance import PanelSums, token_weights
 from ..calibration._rows import batched
 from ..calibration._shelf import Held, Shelf
 from ..methods._objective import DAMPING
+from ..methods._sensitivity import Sensitivity
 from ..models._linears import matrix_of
 from ..models._predictions import label_gradient
 from ..models._probe import probe
@@ -179,7 +180,8 @@ class Analyser:
     def _sensitivities(
         self, index: int, groups: Groups, batches: list[Batch], inputs: list[Held]
     ) -> dict[str, Sensitivity]:
-        """They need the Hessians of the inputs, and so one more run of the block."""
+        """They need the Hessians of the inputs. Those are taken on half the rows, so that the other half shows how
+        much of the feedback's gain holds on new text."""
         source, linears = self._source, {linear.name: linear for linear in self._plan.of_block(index)}
         firsts = [linears[group[0]] for group in groups]
         sums = {linear: PanelSums(linear.in_features, widest_panel(linear), source.device) for linear in firsts}
@@ -191,7 +193,7 @@ class Analyser:
             )
             return forward(x)
 
-        for batch, held in zip(batches, inputs, strict=True):
+        for batch, held in zip(batches[: (len(batches) + 1) // 2], inputs, strict=False):
             with intercepted(
                 {source.model.get_submodule(x.name): functools.partial(watch, x, batch.ids) for x in sums}
             ):
@@ -201,5 +203,6 @@ class Analyser:
         for linear, group in zip(firsts, groups, strict=True):
             hessian = sums.pop(linear).damped(DAMPING, 0)
             for name in group:
-                found[name] = Sensitivity(matrix_of(source.model.get_submodule(name)), hessian, self._generator(name))
+                weight = matrix_of(source.model.get_submodule(name))
+                found[name] = Sensitivity(self._plan.methods[linears[name]], weight, hessian, self._generator(name))
         return found

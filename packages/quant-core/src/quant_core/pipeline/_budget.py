@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from .._errors import QuantError
-from ..calibration._importance import SKETCH, panel_shape
+from ..calibration._importance import panel_shape
 from ..methods._base import Method
+from ..methods._sensitivity import SKETCH
 from ..methods._stacking import StackingMethod
 from ..models._predictions import LOGITS_AT_ONCE
 from ..models._source import Linear, Source
@@ -102,7 +103,8 @@ def _analysis_bytes(source: Source, plan: Plan, block: int, total: int, length: 
         panels += [_panel_bytes(linear.in_features, linear) for linear in linears]
         batches = 2 * min(total, _ANALYSED_TOKENS) // tokens + 1
         sketches = sum(4 * SKETCH * (x.in_features + batches * x.out_features) for x in linears)
-    work = 2 * sum(panels) + max(panels, default=0) + sketches + 2 * _forward_bytes(source, linears, tokens, length)
+        sketches += 4 * 3 * max((linear.weights for linear in linears), default=0)
+    work = 2 * sum(panels) + 4 * max(panels, default=0) + sketches + 2 * _forward_bytes(source, linears, tokens, length)
     head = 4 * (8 * LOGITS_AT_ONCE.get(kind, 1 << 22) + 8 * tokens * source.config.hidden_size)
     return max(source.block_bytes(block) + work, head)
 
