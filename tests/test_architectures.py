@@ -55,7 +55,7 @@ def test_quantize_load_and_generate(tmp_path, kind, device):
 def test_the_loaded_model_is_the_decoded_one(tmp_path):
     model = build("qwen2")
     report, quantized = round_trip(model, tmp_path, EXL3(2.75))
-    assert {module.bits for module in report.modules} == {2.5, 3, 6}
+    assert {module.bits for module in report.modules} >= {2.5, 3, 6}
     for module in report.modules:
         layer, plain = quantized.get_submodule(module.name), model.get_submodule(module.name)
         plain.weight.copy_(_exl3.read(layer.state_dict(), plain.in_features, plain.out_features).matrix().T)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -198,6 +199,31 @@ def test_a_report_without_the_effort_was_made_at_the_default(uneven, tmp_path):
     assert quantize(uneven, tmp_path / "out", GPTQ()).seconds == content["seconds"]
     with pytest.raises(QuantError, match="made with other effort"):
         quantize(uneven, tmp_path / "out", GPTQ(), effort="max")
+
+
+def test_inference_mode_changes_nothing(uneven, tmp_path):
+    quantize(uneven, tmp_path / "plain", GPTQ(3.5), effort="max")
+    with torch.inference_mode():
+        quantize(uneven, tmp_path / "out", GPTQ(3.5), effort="max", calibration=ROWS.clone())
+    assert weights(tmp_path / "out") == weights(tmp_path / "plain")
+
+
+def test_without_a_backward_pass_rates_are_guessed(uneven, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.autograd, "grad", mock.Mock(side_effect=RuntimeError("no derivative")))
+    guessed = rates(quantize(uneven, tmp_path / "rtn", RTN(3.5)))
+    assert rates(quantize(uneven, tmp_path / "out", GPTQ(3.5))) == guessed
+    assert "chosen without measuring" in caplog.text
+    with pytest.raises(QuantError, match=r"no backward pass \(no derivative\), which the effort max needs"):
+        quantize(uneven, tmp_path / "max", GPTQ(), effort="max")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])
+def test_the_passes_run_in_a_gpu_s_dtypes(tmp_path, monkeypatch, kind, dtype):
+    monkeypatch.setattr(_job, "natural_dtype", lambda *_: dtype)
+    source = save(build(kind), tmp_path / "in")
+    quantize(source, tmp_path / "out", GPTQ(6.5, group_size=32), effort="max")
+    assert kl(source, tmp_path / "out") < 0.05
 
 
 def stop_after(patch, owner, name, count):

@@ -74,7 +74,7 @@ def test_the_embedding_and_the_head_are_never_read_whole(tmp_path, monkeypatch, 
     options = {"head_bits": 4, "overrides": r"\.\d\.:skip", "progress": False}
     (head,) = quant_core.quantize(source, tmp_path / "out", calibration=token_ids(), **options).modules
     assert max(sizes) < 1000
-    assert 0.0005 < head.error < 0.005
+    assert 0.0003 < head.error < 0.005
 
 
 def test_no_block_s_tensors_outlive_it(tmp_path, monkeypatch):

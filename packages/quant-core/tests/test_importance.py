@@ -93,6 +93,12 @@ def test_a_range_s_panels_are_part_of_the_whole(seed):
     )
 
 
+def test_one_token_s_panels_fit_float16():
+    panels = PanelSums(768, 512, CPU)
+    panels.add(torch.eye(768)[:1])
+    assert torch.linalg.cholesky(panels.damped(0.2, 0.1).half().float()).isfinite().all()
+
+
 def test_first_tokens_count_more_unless_they_are_huge():
     x = torch.ones(2 * 64, 8)
     x[64] = 1000

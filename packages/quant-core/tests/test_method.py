@@ -121,9 +121,7 @@ def test_scales_that_float16_cannot_hold_are_refused(size):
 
 def test_the_gain_search_follows_each_matrix_that_is_not_as_expected():
     matrices = torch.randn(3, 128, 128) * torch.tensor([3, 1, 0.3])[:, None, None]
-    gains = _exl3_scales.search_gains(
-        matrices, torch.zeros(3, 128, 128), 4, 1.0, lambda t: _viterbi.search(t, 4, "mul1")
-    )
+    gains = _exl3_scales.search_gains(matrices, [0, 0, 0], 4, 1.0, lambda t: _viterbi.search(t, 4, "mul1"))
     assert 0.2 < gains[0] < 0.42
     assert 0.7 < gains[1] < 1.2
     assert 2 < gains[2] < 4.2

@@ -9,6 +9,7 @@ import pytest
 import torch
 from tiny_models import ARCHITECTURES, build, error, save, token_ids
 
+from quant_core.calibration._importance import token_weights
 from quant_core.calibration._shelf import Shelf
 from quant_core.models import _tensor_files
 from quant_core.models._checkpoint import Checkpoint
@@ -105,7 +106,7 @@ def test_the_probe_finds_stages_and_residual_additions(tmp_path, kind, changes, 
     batch = start_batch(source, IDS)
     with source.loaded_block(0) as block:
         structure, _ = probe(block, lambda: run_block(source, 0, batch))
-    names = {module: name.rpartition(".")[2] for name, module in linears_in(block).items()}
+        names = {module: name.rpartition(".")[2] for name, module in linears_in(block).items()}
     stages = [" ".join(names[m] + "+" * (m is stage.residual) for m in stage.linears) for stage in structure.stages]
     assert " | ".join(stages) == expected
 
@@ -123,7 +124,8 @@ def measured(source, noisy, memo_bytes=1 << 30):
             for linear in stage.linears:
                 found[names[linear]] = sums[linear].statistics(names[linear])
                 streams.set_solved(linear, noisy(matrix_of(linear)))
-        streams.advance()
+        streams.advance(original=False)
+        streams.advance(original=True)
     return found, *(torch.cat([batch.hidden for batch in stream]) for stream in (batches, originals))
 
 
@@ -154,8 +156,9 @@ def test_both_streams_match_two_whole_models(tmp_path, memo_bytes):
     for linear in linears_in(model.model.layers[0]).values():
         linear.weight.copy_(coarse(linear.weight))
     r, x, output = watch(model, "post_attention_layernorm", "mlp.down_proj")
-    assert error(found["mlp.down_proj"].hessian, x.T @ x / len(x)) < 1e-4
-    assert error(found["mlp.down_proj"].drift, x.T @ ((x0 - x) @ weight + r0 - r) / len(x)) < 1e-4
+    weighted = x.T * torch.cat([token_weights(row, len(row)) for row in x.split(IDS.shape[1])])
+    assert error(found["mlp.down_proj"].hessian, weighted @ x / len(x)) < 1e-4
+    assert error(found["mlp.down_proj"].drift, weighted @ ((x0 - x) @ weight + r0 - r) / len(x)) < 1e-4
     assert max(error(hidden, output), error(original_hidden, original_output)) < 1e-5
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ._statistics import add_product
 
 _STEP = 128  # what EXL3 rotates together
+_LARGEST = 6e4  # panels are stored as float16, and only their shape counts
 
 
 def position_weights(length: int, device: torch.device) -> torch.Tensor:
@@ -79,4 +80,4 @@ class PanelSums:
         if not self.sums.sum().isfinite():
             self.sums.zero_()
         diagonal.mul_(1 + relative + self.sums.shape[1] / tokens).add_(absolute + 16 / tokens)
-        return self.sums
+        return self.sums.mul_((_LARGEST / diagonal.max()).clamp_max(1))

@@ -68,7 +68,8 @@ def by_size(names: list[str], scores: list[dict[str, Any]]) -> str:
             axes.errorbar(own["bytes"] / 1e6, own["kl"], own["kl_standard_error"], fmt=_MARKERS[i % 11 % 5], capsize=3)
             for i, own in enumerate(scores)
         ]
-        axes.set(xlabel="size in MB", ylabel="KL from the reference")
+        sizes = [own["bytes"] / 1e6 for own in scores]
+        axes.set(xlabel="size in MB", ylabel="KL from the reference", xlim=(0.95 * min(sizes), 1.05 * max(sizes)))
         return _finish(axes, names, marks, [own["kl"] for own in scores])
 
 
@@ -85,7 +86,7 @@ def by_layer(grid: Grid, label: str, logarithmic: bool) -> str:
     table = np.array([[grid.get((kind, block), np.nan) for block in range(blocks)] for kind in kinds])
     values = [value for value in grid.values() if 0 < value < math.inf] or [1.0]
     scale = (
-        LogNorm(min(values) / 1.1, max(values) * 1.1)
+        LogNorm(max(min(values), max(values) / 50) / 1.1, max(values) * 1.1)
         if logarithmic
         else Normalize(min(values) - 0.5, max(values) + 0.5)
     )
@@ -101,5 +102,5 @@ def by_layer(grid: Grid, label: str, logarithmic: bool) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         bar = axes.figure.colorbar(mesh, label=label)
         if logarithmic:
-            _plain_numbers(bar.ax.yaxis, values)
+            _plain_numbers(bar.ax.yaxis, [float(limit) for limit in bar.ax.get_ylim()])
         return _address(axes)

@@ -4,6 +4,7 @@ To second order that is half the square of `sum(x E g^T)` over tokens, for the e
 label that the model itself draws. Here `E` is noise of the shape that the method's error has.
 """
 
+import itertools
 import math
 
 import torch
@@ -13,6 +14,8 @@ from ._base import Method
 
 SKETCH = 32
 """Columns of noise that stand for all of a linear's."""
+SUMS = 16
+"""Batches are independent, so several may share one."""
 
 
 class Sensitivity:
@@ -23,15 +26,16 @@ class Sensitivity:
         )
         self._method, self._weight = method, weight
         self._sketch = method.shaped_noise(weight, hessian, noise.to(weight.device) / math.sqrt(SKETCH))
-        self._sums = [weight.new_zeros((1, weight.shape[1]), dtype=torch.float32)]
+        self._sums = weight.new_zeros((SUMS, SKETCH, weight.shape[1]), dtype=torch.float32)
+        self._turns = itertools.cycle(range(SUMS))
 
     def project(self, x: torch.Tensor) -> torch.Tensor:
         return x.float() @ self._sketch.T
 
     def add(self, projected: torch.Tensor, gradient: torch.Tensor) -> None:
         """Tokens of one row are not independent, so a batch is added up before it is squared."""
-        self._sums.append(projected.T @ gradient.float())
+        self._sums[next(self._turns)] += projected.T @ gradient.float()
 
     def total(self, fisher: torch.Tensor | None) -> torch.Tensor:
         """Over the tokens. With `fisher`, for feedback along the outputs too."""
-        return self._method.weighed_gradients(self._weight, fisher, torch.cat(self._sums)).square().sum() / 2
+        return self._method.weighed_gradients(self._weight, fisher, self._sums.flatten(0, 1)).square().sum() / 2

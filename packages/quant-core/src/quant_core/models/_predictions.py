@@ -7,7 +7,7 @@ import torch
 
 from ._linears import matrix_of
 from ._source import Source
-from ._streams import Batch, intercepted, run_head
+from ._streams import Batch, backward, intercepted, run_head
 
 LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 _PATTERNS = 64
@@ -55,5 +55,5 @@ def label_gradient(source: Source, batch: Batch, generator: torch.Generator) -> 
             found = logits(words)
         roots = (found.detach() - whole).div_(2).exp_()
         wanted = signed(roots, words).sub_(roots.square_().mul_(mean)).mul_(own)
-        gradient += torch.autograd.grad(found, hidden, wanted)[0]
+        gradient += backward(found, [hidden], wanted)[0]
     return gradient.to(hidden.dtype)

@@ -11,7 +11,11 @@ from torch import nn
 
 from ._experts import SplitExperts
 from ._linears import is_linear, linears_in
+from ._source import Source
 from ._streams import intercepted
+from ._whole import context_length
+
+_PROBE_TOKENS = 16
 
 
 @dataclass(eq=False)
@@ -59,6 +63,12 @@ class _Call:
     y: torch.Tensor
     returned: torch.Tensor
     """The object itself, of which `y` is a copy."""
+
+
+def probe_ids(source: Source) -> torch.Tensor:
+    """The same on every rank."""
+    length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
+    return torch.arange(3, 3 + length)[None] % source.vocabulary
 
 
 def _ending(module: nn.Module, output: Any, last: _Call) -> Ending | None:

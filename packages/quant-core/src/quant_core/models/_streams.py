@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._errors import QuantError
+from .._errors import QuantError, first_line
 from ..calibration._shelf import Held, Shelf
 from ._linears import matrix_of
 from ._source import Source
@@ -17,6 +17,19 @@ from ._source import Source
 
 class Stop(Exception):
     """Ends a forward pass once what was wanted has been seen."""
+
+
+class NoBackward(QuantError):
+    pass
+
+
+def backward(output: torch.Tensor, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> list[torch.Tensor]:
+    try:
+        return list(torch.autograd.grad(output, inputs, gradient, materialize_grads=True))
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise
+        raise NoBackward(f"this model has no backward pass ({first_line(error)})") from error
 
 
 @contextlib.contextmanager

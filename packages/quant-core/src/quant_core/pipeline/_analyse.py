@@ -11,7 +11,6 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .._errors import QuantError, first_line
 from ..calibration._importance import PanelSums, token_weights
 from ..calibration._rows import batched
 from ..calibration._shelf import Held, Shelf
@@ -19,9 +18,9 @@ from ..methods._objective import DAMPING
 from ..methods._sensitivity import Sensitivity
 from ..models._linears import matrix_of
 from ..models._predictions import label_gradient
-from ..models._probe import probe
+from ..models._probe import probe, probe_ids
 from ..models._source import Linear, Source
-from ..models._streams import Batch, intercepted, run_block, start_batches
+from ..models._streams import Batch, backward, intercepted, run_block, start_batches
 from ._budget import BACKWARD_TOKENS, widest_panel
 from ._journal import Journal
 from ._machine import release
@@ -53,18 +52,6 @@ class Findings:
         return cls(parcel.tensors, *parcel.info)
 
 
-def backward(output: torch.Tensor, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> list[torch.Tensor]:
-    try:
-        return list(torch.autograd.grad(output, inputs, gradient, materialize_grads=True))
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
-            raise
-        raise QuantError(
-            f"this model has no backward pass ({first_line(error)}), which --effort max, --size and a fractional "
-            "--bits need; give rates with --override"
-        ) from error
-
-
 def _tempered(gradient: torch.Tensor) -> torch.Tensor:
     """A few tokens have huge gradients, and would leave the rest no say."""
     gradient = gradient.reshape(-1, gradient.shape[-1]).float()
@@ -86,7 +73,7 @@ class Analyser:
         """Commits the findings of the wanted blocks. `advance` counts each block once on the way up and once down."""
         source, first = self._source, min(wanted)
         batches = start_batches(source, batched(rows, BACKWARD_TOKENS.get(source.device.type, 1024)), shelf)
-        (small,) = start_batches(source, [rows[0][None, :16]], Shelf())
+        (small,) = start_batches(source, [probe_ids(source)], Shelf())
         inputs: dict[int, list[Held]] = {}
         groups: dict[int, Groups] = {}
         for index in self._plan.blocks:

@@ -7,10 +7,12 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import torch
+
 from .._errors import QuantError
 from ..calibration._importance import panel_shape
 from ..methods._base import Method
-from ..methods._sensitivity import SKETCH
+from ..methods._sensitivity import SKETCH, SUMS
 from ..methods._stacking import StackingMethod
 from ..models._predictions import LOGITS_AT_ONCE
 from ..models._source import Linear, Source
@@ -101,8 +103,7 @@ def _analysis_bytes(source: Source, plan: Plan, block: int, total: int, length: 
     panels, sketches = _fisher_bytes(source, plan, block), 0
     if plan.allocates:
         panels += [_panel_bytes(linear.in_features, linear) for linear in linears]
-        batches = 2 * min(total, _ANALYSED_TOKENS) // tokens + 1
-        sketches = sum(4 * SKETCH * (x.in_features + batches * x.out_features) for x in linears)
+        sketches = sum(4 * SKETCH * (x.in_features + SUMS * x.out_features) for x in linears)
         sketches += 4 * 3 * max((linear.weights for linear in linears), default=0)
     work = 2 * sum(panels) + 4 * max(panels, default=0) + sketches + 2 * _forward_bytes(source, linears, tokens, length)
     head = 4 * (8 * LOGITS_AT_ONCE.get(kind, 1 << 22) + 8 * tokens * source.config.hidden_size)
@@ -154,7 +155,9 @@ def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, leng
         work = max(work, batch * solve + (batch - 1) * sums_bytes(group[0]))
     if fishers := _fisher_bytes(source, plan, block):
         stacks = (batch_size(plan.methods[x], [x], kind) * _panel_bytes(x.out_features, x) for x in linears)
-        work = max(work + 5 * max(stacks, default=0), 3 * _forward_bytes(source, linears, tokens, length) + fishers[-1])
+        widened = 4 * sum(linear.weights for linear in linears) * (source.dtype != torch.float32)
+        tuning = 3 * _forward_bytes(source, linears, tokens, length) + widened + fishers[-1]
+        work = max(work + 5 * max(stacks, default=0), tuning)
         work += sum(fishers) * (kind == "cpu")
     packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if kind == "cpu" else 0
     measured = linears if plan.needs_calibration else []

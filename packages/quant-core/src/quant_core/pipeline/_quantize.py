@@ -21,6 +21,7 @@ from ..calibration._shelf import Shelf
 from ..methods._base import Method
 from ..methods._exl3 import EXL3
 from ..models._checkpoint import Checkpoint
+from ..models._streams import NoBackward
 from ..models._whole import load_whole, sample_rows
 from . import _report
 from ._allocation import Allocation, allocation_of, applied
@@ -97,7 +98,7 @@ def run(
     distributed: bool,
 ) -> Report:
     began = time.perf_counter()
-    with joined(device, distributed) as ranks, torch.no_grad():
+    with torch.inference_mode(False), joined(device, distributed) as ranks, torch.no_grad():
         job = Job(model, out, options, ranks)
         report = finished_report(job) if ranks.leads else None
         if not ranks.from_rank(0, Parcel(report is not None)).info:
@@ -203,9 +204,15 @@ def _analyse(
     if wanted := needed - journal.analysed:
         shelf, passes = Shelf(budget.analysis_shelf, work), 2 * len(plan.blocks) - min(wanted)
         analyser = Analyser(job.source, plan, job.options.seed, job.ranks, budget.limit)
-        with _bar("Analysing", passes, "blocks", progress) as bar, contextlib.closing(shelf):
-            analyser.analyse(job.analysed_rows(rows), wanted, journal, shelf, bar.update)
-    if plan.allocates:
+        try:
+            with _bar("Analysing", passes, "blocks", progress) as bar, contextlib.closing(shelf):
+                analyser.analyse(job.analysed_rows(rows), wanted, journal, shelf, bar.update)
+        except NoBackward as error:
+            if plan.tunes:
+                raise QuantError(f"{error}, which the effort max needs") from error
+            log.warning("Rates are chosen without measuring: %s.", error)
+            journal.commit_allocation(allocation_of(plan))
+    if plan.allocates and not journal.allocation:
         found = [Findings.from_parcel(journal.findings(block, with_tensors=False)) for block in plan.blocks]
         sensitivities = {name: value for own in found for name, value in own.sensitivities.items()}
         journal.commit_allocation(allocation_of(job.allocate(sensitivities, [g for own in found for g in own.groups])))

@@ -9,10 +9,9 @@ from torch import nn
 
 from ..calibration._rows import batched
 from ..calibration._shelf import Shelf
-from ..models._probe import Stage, Structure, probe
+from ..models._probe import Stage, Structure, probe, probe_ids
 from ..models._source import Linear, Source
 from ..models._streams import Batch, require_only_called, run_block, run_head, start_batches
-from ..models._whole import context_length
 from ._analyse import OUTPUT, Findings
 from ._budget import Budget, batch_tokens
 from ._journal import Journal, Step
@@ -24,8 +23,6 @@ from ._ranks import Ranks
 from ._stage import SolvedBlock, StageSolver
 from ._tune import tuned_factors
 
-_PROBE_TOKENS = 16
-
 
 class Solver:
     def __init__(self, source: Source, plan: Plan, seed: int, ranks: Ranks, budget: Budget) -> None:
@@ -34,8 +31,7 @@ class Solver:
         self._seed = seed
         self._sums_room = min(parcel.info for parcel in ranks.gather(Parcel(budget.sums)))
         source.load_outside_blocks()
-        length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
-        (self._probe,) = start_batches(source, [torch.arange(3, 3 + length)[None] % source.vocabulary], Shelf())
+        (self._probe,) = start_batches(source, [probe_ids(source)], Shelf())
         self._require_packable(None, functools.partial(run_head, source))
 
     def _planned(self, step: Step) -> dict[nn.Module, Linear]:

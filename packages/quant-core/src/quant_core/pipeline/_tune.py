@@ -10,9 +10,8 @@ from torch import nn
 
 from ..calibration._importance import in_panels, position_weights
 from ..methods._base import Method
-from ..models._linears import bias_of
-from ..models._streams import Batch, intercepted
-from ._analyse import backward
+from ..models._linears import bias_of, matrix_of
+from ..models._streams import Batch, backward, intercepted
 from ._ranks import Ranks
 
 STEPS = 14
@@ -23,10 +22,10 @@ Factors = dict[nn.Module, tuple[torch.Tensor, torch.Tensor]]
 """For each linear's inputs and outputs."""
 
 
-def _scaled(linear: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor, forward: Any, x: torch.Tensor) -> Any:
-    """In float32 around the product: bfloat16 would round the factors away."""
-    y, bias = forward((x * inputs).to(x.dtype) if inputs.requires_grad else x), bias_of(linear)
-    return (y * outputs if bias is None else (y - bias) * outputs + bias).to(y.dtype)
+def _scaled(linear: nn.Module, inputs: torch.Tensor, outputs: torch.Tensor, _forward: Any, x: torch.Tensor) -> Any:
+    """In float32 throughout: a value that is bfloat16 already would round back to itself after a small factor."""
+    y, bias = (x.float() * inputs) @ matrix_of(linear).float() * outputs, bias_of(linear)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def tuned_factors(
