@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,7 +50,7 @@ def _read(path: Path) -> Any:
     except (ValueError, RecursionError) as error:
         raise QuantError(f"it is not valid JSON: {first_line(error)}") from error
     fields = {name.lower(): value for name, value in content.items()} if isinstance(content, dict) else {}
-    if fields.get("version", VERSION) != VERSION:
+    if fields.get("version", VERSION) not in (VERSION, str(VERSION)):
         raise QuantError(f"it has version {fields['version']!r}, and this release reads {VERSION}")
     return fields.get("bits")
 
@@ -68,7 +69,7 @@ def _checked(rates: object) -> dict[str, float]:
     if not isinstance(rates, Mapping) or not rates:
         raise QuantError('it must give "bits" for each module by name')
     for name, rate in rates.items():
-        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 < rate <= 16:
+        if not re.fullmatch(r"\s*[1-9]\d?(\.\d*)?\s*", str(rate)):
             raise QuantError(f"{name} has {str(rate)[:40]!r}; it must be a number of bits")
     return {str(name): float(rate) for name, rate in rates.items()}
 
