@@ -26,6 +26,7 @@ from ..models._whole import load_whole, sample_rows
 from . import _report
 from ._allocation import Allocation, allocation_of, applied
 from ._analyse import Analyser, Findings
+from ._blas import fastest_float32
 from ._budget import Budget
 from ._job import LATER_SETTINGS, Job, Options
 from ._journal import Journal, holds_state, journal_in, library
@@ -102,7 +103,8 @@ def run(
         job = Job(model, out, options, ranks)
         report = finished_report(job) if ranks.leads else None
         if not ranks.from_rank(0, Parcel(report is not None)).info:
-            report = _work(job, progress and ranks.leads, began)
+            with fastest_float32(ranks.device):
+                report = _work(job, progress and ranks.leads, began)
         elif ranks.leads:
             clear_leftovers(job.out)
         shared = ranks.from_rank(0, Parcel(_report.to_json(report)) if report else None)
