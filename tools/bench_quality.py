@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--settings", type=json.loads, nargs="+", default=[{}], help='as in {"drift": 0}')
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the models")
     options = parser.parse_args()
 
     cases = itertools.product([4] if options.size else options.bits, options.efforts, options.settings, options.seeds)
@@ -53,6 +55,7 @@ def main() -> None:
                 size=options.size,
             )
             run = {
+                "model": options.model,
                 "bits": None if options.size else bits,
                 "effort": effort,
                 "seed": seed,
@@ -62,6 +65,9 @@ def main() -> None:
             run |= {"rates": Counter(module.bits for module in report.modules), "seconds": report.seconds}
             run |= {"tuned": sum(module.tuned for module in report.modules)}
             run |= {"bytes": sum(path.stat().st_size for path in Path(out).rglob("*"))}
+            if options.keep:
+                name = "-".join(map(str, (options.method, effort, options.size or bits, *settings.values(), seed)))
+                shutil.copytree(out, options.keep / name, dirs_exist_ok=True)
             for text in options.text:
                 print(json.dumps(run | {"text": text.name} | score(out, text, options)), flush=True)
 
