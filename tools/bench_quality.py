@@ -56,7 +56,9 @@ def main() -> None:
             )
             run = {
                 "model": options.model,
+                "method": options.method,
                 "bits": None if options.size else bits,
+                "size": options.size,
                 "effort": effort,
                 "seed": seed,
                 **settings,
