@@ -31,7 +31,7 @@ def draw(runs: list[Run], chart: Path) -> None:
     plot = importlib.import_module("matplotlib.pyplot")
     figure, axes = plot.subplots(figsize=(7, 4.2), layout="constrained")
     peer = [run | {"kl": EXLLAMAV3[run["bits"]]} for run in runs if run["bits"] in EXLLAMAV3]
-    axes.plot(*points(peer), "s--", color="grey", label="exllamav3")
+    axes.plot(*points(peer), "s--", color="grey", label="exllamav3's default")
     for effort, colour in COLOURS.items():
         uniform = [run for run in runs if run["effort"] == effort and run["bits"]]
         if uniform:
@@ -42,6 +42,7 @@ def draw(runs: list[Run], chart: Path) -> None:
     axes.set_yscale("log")
     ticks = [0.02, 0.05, 0.1, 0.2, 0.5]
     axes.set_yticks(ticks, map(str, ticks))
+    axes.minorticks_off()
     axes.set(xlabel="size of the whole folder, MB", ylabel="KL from the original (lower is better)")
     axes.set_title("SmolLM2-135M in EXL3 at 2, 3 and 4 bits, on WikiText-2")
     axes.legend()
