@@ -11,9 +11,9 @@ import torch
 from ._errors import QuantError, first_line
 
 GROUP = "quant_core.kernels"
-INTERFACES = {"exl3": 1, "machete": 1}
-_OLDEST = {"exl3": (0, 2), "machete": (0, 2)}  # the releases that have everything we call
-PACKAGES = {"exl3": "quant-exl3-kernels", "machete": "quant-machete"}
+INTERFACES = {"exl3": 1, "machete": 1, "bitblas": 1}
+_OLDEST = {"exl3": (0, 2), "machete": (0, 2), "bitblas": (0, 1)}  # the releases that have everything we call
+PACKAGES = {"exl3": "quant-exl3-kernels", "machete": "quant-machete", "bitblas": "quant-bitblas-bridge"}
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ..pipeline._quantize import run
 from ..pipeline._ranks import joined, launched_together
 from ..runtime._inspect import describe
 from ..runtime._load import load_checkpoint
-from . import _bench, _doctor, _eval, _generate, _page
+from . import _bench, _doctor, _eval, _generate, _operators, _page
 from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
@@ -41,7 +41,7 @@ app = typer.Typer(
 
 Model = Annotated[str, Argument(help="A folder or a Hub id.", show_default=False)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto is a GPU if there is one.")]
-Backend = Annotated[str, Option(help="auto, exl3, machete or torch.")]
+Backend = Annotated[str, Option(help="auto, exl3, machete, bitblas or torch.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Graphs = Annotated[bool, Option(help="On a GPU, run each step as one CUDA graph.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -242,6 +242,21 @@ def inspect_command(model: Model, device: Device = "auto", as_json: Json = False
         f"{description['quantized_layers']} quantized layers; {description['bits_per_weight']:.2f} bits per weight; "
         f"{description['bytes'] / 1e6:.1f} MB in all."
     )
+
+
+@app.command("operators")
+def operators_command(
+    model: Model,
+    dtype: Annotated[str, Option(help="auto, bfloat16 or float16.")] = "auto",
+    device: Annotated[str, Option(help="The GPU to check and tune on.")] = "auto",
+    arch: Annotated[
+        list[int] | None, Option(help="Use no GPU, and build for this one, such as 90. Repeatable.")
+    ] = None,
+    tune: Annotated[bool, Option(help="Time several schedules for each number of rows.")] = True,
+    force: Annotated[bool, Option("--force", help="Also make those that are at hand.")] = False,
+) -> None:
+    """Generate the BitBLAS operators for every shape of MODEL."""
+    _operators.make(Checkpoint(model), dtype, device, arch or [], tune, force)
 
 
 @app.command("doctor")

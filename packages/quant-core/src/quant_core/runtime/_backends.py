@@ -8,7 +8,7 @@ import torch
 
 from .._errors import QuantError, log
 
-BACKENDS = ("auto", "torch", "exl3", "machete")
+BACKENDS = ("auto", "torch", "exl3", "machete", "bitblas")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 from .. import _kernels
 from ..formats._integer import IntegerWeight
-from . import _backends, _torch_int4
+from . import _backends, _bitblas, _torch_int4
 from ._backends import Choice
 from ._teams import Grouped, Product
 
@@ -64,7 +64,7 @@ class Machete:
 def bundled(experts: Sequence[Sequence[Any]]) -> tuple[Product, list[Engine]] | None:
     """One launch for quant-machete's engines, and those that take their places. None if they are too unlike."""
     kernels = _kernels.find("machete").module
-    if not hasattr(kernels, "Bundle"):
+    if not all(isinstance(engine, Machete) for engines in experts for engine in engines):
         return None
     try:
         bundle = kernels.Bundle([[engine.packed for engine in engines] for engines in experts])
@@ -89,10 +89,19 @@ def choose(
     weight: IntegerWeight, backend: str, device: torch.device, dtype: torch.dtype | None
 ) -> tuple[Choice, Callable[[IntegerWeight], Engine]]:
     """The weight may be on the meta device."""
+    is_forced, on_gpu = backend == "bitblas", device.type == "cuda"
+    bitblas = functools.partial(_bitblas.Bitblas, dtype=dtype, may_generate=is_forced)
+    bitblas_problem = functools.partial(_bitblas.obstacle, weight, device, dtype, is_forced)
+    if is_forced:
+        return _backends.choose(backend, device, "bitblas", bitblas_problem), bitblas
+    # quant-machete is the faster wherever both fit, at 2 bits too.
     choice = _backends.choose(backend, device, "machete", lambda: _machete_problem(weight, device))
     if not choice.is_fallback:
         return choice, Machete.prepack if choice.backend == "machete" else Reference
-    on_gpu = device.type == "cuda"
+    if on_gpu and _kernels.find("bitblas").module:
+        if (problem := bitblas_problem()) is None:
+            return Choice("bitblas", f"its operator is at hand, and {choice.reason}"), bitblas
+        choice = dataclasses.replace(choice, reason=f"{choice.reason}, and {problem}")
     if obstacle := _torch_int4.obstacle(weight, device, dtype):
         return dataclasses.replace(choice, reason=f"{obstacle}, and {choice.reason}" if on_gpu else obstacle), Reference
     if not on_gpu:
@@ -101,7 +110,9 @@ def choose(
 
 
 def memory_bytes(weight: IntegerWeight, choice: Choice) -> int:
-    """What the chosen engine holds. quant-machete widens 2 and 3 bits to 4, and 5 to 7 to 8."""
+    """What the chosen engine holds. Both packages widen 3 bits to 4, and 5 to 7 to 8; quant-machete also 2 to 4."""
+    if choice.backend == "bitblas":
+        return _bitblas.memory_bytes(weight)
     if choice.backend != "machete":
         return sum(tensor.nbytes for tensor in weight.tensors().values())
     k, n, kernels = weight.in_features, weight.out_features, _kernels.find("machete").module

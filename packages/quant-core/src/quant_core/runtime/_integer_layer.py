@@ -29,7 +29,7 @@ class IntegerLinear(PackedLinear):
         self.in_features, self.out_features = weight.in_features, weight.out_features
         self.layout, self.bits, self.group_size = layout, layout.bits, layout.group_size
         self._dtypes = {suffix: tensor.dtype for suffix, tensor in tensors.items()}
-        self._outline = weight.to(torch.device("meta"))
+        self.outline = weight.to(torch.device("meta"))
         self._engine: Engine | None = None
         self.hold(tensors)
 
@@ -61,10 +61,10 @@ class IntegerLinear(PackedLinear):
         }
 
     def choose(self, backend: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
-        return _engines.choose(self._outline, backend, device, dtype)[0]
+        return _engines.choose(self.outline, backend, device, dtype)[0]
 
     def memory_bytes(self, choice: Choice) -> int:
-        return _engines.memory_bytes(self._outline, choice)
+        return _engines.memory_bytes(self.outline, choice)
 
     def start(self, backend: str, dtype: torch.dtype | None) -> None:
         self._wishes = backend, dtype

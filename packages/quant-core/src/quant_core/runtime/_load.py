@@ -13,8 +13,9 @@ from ..formats._integer_peers import integer_config
 from ..models._checkpoint import Checkpoint
 from ..models._names import skeleton
 from ..models._whole import load_whole, natural_dtype
-from . import _backends
+from . import _backends, _bitblas
 from ._install import Installed, install_layers, start_layers
+from ._integer_layer import IntegerLinear
 from ._packed import PackedLinear
 from ._transformers import LABEL, stored_config
 
@@ -31,7 +32,8 @@ def load(
 
     `device` defaults to a GPU if there is one. `dtype` is that of the activations and the plain
     weights: by default the model's own on a GPU, and float32 on a CPU. A `backend` other than
-    `auto` raises if it cannot run. So does a missing or mis-shaped tensor.
+    `auto` raises if it cannot run. So does a missing or mis-shaped tensor. `bitblas` generates the
+    operators that are not at hand.
     """
     return load_checkpoint(Checkpoint(path), device, dtype, backend)
 
@@ -49,6 +51,9 @@ def load_checkpoint(
     for name, layer in expected.items() if backend != "auto" else ():
         with about(name):
             layer.choose(backend, device, dtype)  # a forced one fails before the weights are read
+    if backend == "bitblas" and expected:
+        outlines = [layer.outline for layer in expected.values() if isinstance(layer, IntegerLinear)]
+        _bitblas.generate([_bitblas.operator(outline, dtype) for outline in outlines], device=device, tune=False)
     if quantization and (method := method_of(quantization)) != "exl3":
         stored = _in_any_order(quantization | {"quant_method": method}, empty, installed)
         config.quantization_config = {"quant_method": LABEL, "stored": stored}
