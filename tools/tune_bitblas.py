@@ -1,7 +1,11 @@
-"""Tunes the operators that quant-bitblas-bridge's release wheel holds, on this GPU, and prints its `tuned.json`."""
+"""Tunes the operators that quant-bitblas-bridge's release wheel holds, on this GPU.
+
+It updates the installed package's `tuned.json`, which in an editable install is the clone's.
+"""
 
 import argparse
 import json
+import re
 import tempfile
 from typing import Any
 
@@ -10,7 +14,7 @@ import torch
 import quant_bitblas_bridge as bridge
 from quant_bitblas_bridge import _store
 from quant_bitblas_bridge.__main__ import announce
-from quant_bitblas_bridge._generation.schedules import ROWS
+from quant_bitblas_bridge._generation.schedules import ROWS, TUNED
 
 # The hidden size, the width of k and v, the MLP's width, and whether q, k and v have a bias.
 MODELS = {
@@ -53,16 +57,20 @@ def configs() -> list[bridge.Config]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--candidates", type=int, default=8)
-    options = parser.parse_args()
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="Of operators' names. The others keep their schedules."
+    )
+    options, table = parser.parse_args(), json.loads(TUNED.read_text())["operators"]
+    chosen = [config for config in configs() if re.search(options.only, config.name)]
     with tempfile.TemporaryDirectory() as folder:
         bridge.set_cache_folder(folder)
-        paths = bridge.generate(configs(), candidates=options.candidates, force=True, progress=announce)
-        operators = [_store.read(path) for path in paths]
-    lines = []
-    for operator in operators:
-        kernels = {rows: next(own for most, own in operator.kernels.items() if most >= rows) for rows in ROWS}
-        lines.append(f'"{operator.config.name}": {json.dumps({rows: own.schedule for rows, own in kernels.items()})}')
-    print(f'{{"gpu": {json.dumps(torch.cuda.get_device_name())}, "operators": {{', ",\n".join(lines), "}}", sep="\n")
+        for path in bridge.generate(chosen, candidates=options.candidates, force=True, progress=announce):
+            kernels = _store.read(path).kernels
+            table[path.parent.name] = {
+                rows: kernels[min(own for own in kernels if own >= rows)].schedule for rows in ROWS
+            }
+    lines = ",\n".join(f'"{own.name}": {json.dumps(table[own.name])}' for own in configs() if own.name in table)
+    TUNED.write_text(f'{{"gpu": {json.dumps(torch.cuda.get_device_name())}, "operators": {{\n{lines}\n}}}}\n')
 
 
 if __name__ == "__main__":

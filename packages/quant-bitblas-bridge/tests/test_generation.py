@@ -71,7 +71,7 @@ def test_two_processes_make_one_real_operator_between_them(cache, capsys):
 @needs_generator
 def test_our_decoders_compile_and_a_failure_costs_one_kernel(monkeypatch):
     sources, completed = [], source.completed
-    monkeypatch.setattr(source, "completed", lambda config, text: sources.append(text) or completed(config, text))
+    monkeypatch.setattr(source, "completed", lambda *given: sources.append(given[-1]) or completed(*given))
     forms = [("bfloat16", "uint8", "quantized"), ("float16", "nf4"), ("bfloat16", "e4m3_float8"), ("int8", "int4")]
     configs, tiles = [bridge.Linear(**case(*form)).config for form in forms], schedules.Tiles(1, 2, 16, 16, 64, 2)
     with toolchain.toolchain([80]) as tools:

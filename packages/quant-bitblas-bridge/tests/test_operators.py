@@ -144,9 +144,9 @@ def test_warmup_saves_its_result_discards_wrong_kernels_and_spares_graphs(cache,
     ((_, first),) = _store.stored(cache)
     completed, threads = source.completed, first.kernels[1].threads
 
-    def broken(config, generated):  # which makes those kernels the fastest
+    def broken(config, schedule, generated):  # which makes those kernels the fastest
         is_victim = f"__launch_bounds__({threads[0] * threads[1]})" in generated
-        return completed(config, generated.replace("ko < ", "ko < 0 * ") if is_victim else generated)
+        return completed(config, schedule, generated.replace("ko < ", "ko < 0 * ") if is_victim else generated)
 
     monkeypatch.setattr(source, "completed", broken)
     layer.warmup(topk=3)

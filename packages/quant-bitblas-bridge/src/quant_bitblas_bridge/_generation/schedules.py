@@ -16,6 +16,41 @@ ROWS = (1, 4, 16, 64, 256, 1024)
 TUNED = Path(__file__).with_name("tuned.json")
 _MOST_SHARED_BYTES = 99 << 10  # what every GPU from sm_80 on allows
 _MOST_VECTOR_ROWS = 8
+# By the most rows, what won for some shape in a sweep of 170 tilings on an H100.
+_USUAL_TILES: dict[float, list[tuple[int, ...]]] = {
+    16: [
+        (2, 1, 16, 16, 256, 2),
+        (1, 2, 16, 16, 128, 3),
+        (2, 1, 16, 16, 512, 2),
+        (2, 2, 16, 16, 256, 3),
+        (1, 4, 16, 16, 256, 2),
+        (4, 1, 16, 16, 128, 3),
+    ],
+    64: [
+        (4, 1, 16, 16, 128, 3),
+        (2, 4, 32, 16, 128, 2),
+        (2, 2, 16, 16, 256, 3),
+        (2, 1, 16, 16, 256, 2),
+        (2, 2, 32, 16, 128, 2),
+        (4, 2, 16, 16, 256, 2),
+    ],
+    256: [
+        (2, 2, 32, 16, 128, 2),
+        (4, 2, 64, 32, 64, 2),
+        (2, 4, 32, 16, 128, 2),
+        (4, 1, 16, 16, 128, 3),
+        (2, 2, 64, 64, 64, 2),
+        (4, 2, 32, 32, 64, 2),
+    ],
+    math.inf: [
+        (4, 2, 64, 32, 64, 2),
+        (2, 2, 64, 64, 64, 2),
+        (2, 2, 32, 16, 128, 2),
+        (2, 4, 32, 16, 128, 2),
+        (2, 4, 64, 32, 64, 2),
+        (2, 2, 64, 32, 64, 3),
+    ],
+}
 
 
 def _codes_per_thread(config: Config) -> int:
@@ -51,8 +86,12 @@ class Tiles(NamedTuple):
     def block_rows(self) -> int:
         return self.block_row_warps * self.warp_row_tiles
 
+    @property
+    def block_columns(self) -> int:
+        return self.block_col_warps * self.warp_col_tiles
+
     def fits(self, config: Config) -> bool:
-        columns, size = self.block_col_warps * self.warp_col_tiles, getattr(torch, config.A_dtype).itemsize
+        columns, size = self.block_columns, getattr(torch, config.A_dtype).itemsize
         step = 32 * self.block_row_warps * self.block_col_warps * _codes_per_thread(config)
         stage = self.chunk * (self.block_rows * size + columns * config.bits // 8)
         shared = max(self.num_stages, 1) * stage + columns * self.chunk * size
@@ -93,21 +132,29 @@ def _distance(a: Config, b: Config) -> float:
     return shape + kind + 0.1 * (a.A_dtype != b.A_dtype) + 0.01 * (a != b)
 
 
-def _vectors() -> list[Schedule]:
-    sizes = itertools.product((32, 64, 128, 16, 256, 8, 4, 2, 1), (128, 256, 64, 32))
-    return [Vector(min(threads // reduce, 16), reduce) for reduce, threads in sizes if threads >= reduce]
+def _vectors(config: Config) -> list[Schedule]:
+    usual = [(2, 128), (1, 64), (1, 256), (1, 128), (4, 32), (4, 64), (2, 256), (4, 128), (8, 32), (2, 32), (16, 32)]
+    for_odd_sizes = [(min(128 // threads, 16), threads) for threads in (16, 8, 4, 2, 1)]
+    return [own for sizes in usual + for_odd_sizes if (own := Vector(*sizes)).fits(config)]
 
 
-def _tiles(rows: int) -> list[Schedule]:
-    shapes = [(1, 2, 16, 16), (1, 1, 16, 16)] if rows <= 16 else [(2, 2, 32, 16), (1, 1, 16, 16)]
-    shapes = [(2, 2, 64, 64), *shapes] if rows > 64 else shapes
-    return [Tiles(*shape, chunk, stages) for shape in shapes for chunk in (128, 64, 32) for stages in (2, 0)]
+def _tiles(config: Config, rows: int) -> list[Schedule]:
+    usual = next(tiles for most, tiles in _USUAL_TILES.items() if rows <= most)
+    if config.A_dtype == "int8":  # whose steps may be twice as deep
+        usual = [(*own[:4], chunk, own[5]) for own in usual for chunk in (2 * own[4], own[4])]
+    narrow = [(1, 2, 16, 16), (1, 1, 16, 16)] if rows <= 16 else [(2, 2, 32, 16), (2, 1, 32, 16), (1, 1, 64, 16)]
+    for_odd_sizes = [(*own, chunk, stages) for own in narrow for chunk in (128, 64, 32) for stages in (2, 0)]
+    return [own for sizes in usual + for_odd_sizes if (own := Tiles(*sizes)).fits(config)]
 
 
 def candidates(config: Config, rows: int) -> list[Schedule]:
     """Those that fit, the most promising first: the winners for the most similar tuned operators, and then the rest."""
     similar = sorted(tuned().items(), key=lambda entry: _distance(entry[0], config))
     winners = [buckets[min((own for own in buckets if own >= rows), default=max(buckets))] for _, buckets in similar]
-    others = _vectors() + _tiles(rows) if rows <= _MOST_VECTOR_ROWS else _tiles(rows)
-    found = [schedule for schedule in dict.fromkeys(winners + others) if schedule.fits(config)]
-    return found or [schedule for schedule in _vectors() if schedule.fits(config)]
+    vectors, tiles = _vectors(config), _tiles(config, rows)
+    others = tiles or vectors
+    if rows <= _MOST_VECTOR_ROWS:
+        others = (
+            vectors if rows == 1 else [own for pair in itertools.zip_longest(vectors, tiles) for own in pair if own]
+        )
+    return [schedule for schedule in dict.fromkeys(winners + others) if schedule.fits(config)]

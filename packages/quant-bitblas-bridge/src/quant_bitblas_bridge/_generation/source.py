@@ -8,10 +8,21 @@ import torch
 
 from .._config import Config
 from .._layout import FLOAT8, TABLES, stored_order
-from .schedules import Schedule, Vector
+from .schedules import Schedule, Tiles, Vector
 
 # gemm.h does not compile with CUDA 13, and these kernels call nothing from any of the three.
 _UNUSED = re.compile(r"#include <tl_templates/cuda/(gemm|reduce|debug)\.h>\n")
+_OPENING = re.compile(r"__global__ .*\{\n")
+_PREFETCH = """
+// A block's share of a tensor is kRuns runs of kBytes, which lie kStride apart.
+template <int kRuns, int kBytes, int kStride>
+__device__ __forceinline__ void prefetch(const void* tensor) {
+    constexpr int kSectors = (kBytes + 31) / 32;
+    const char* share = static_cast<const char*>(tensor) + blockIdx.x * kBytes;
+    for (int i = threadIdx.x; i < kRuns * kSectors; i += blockDim.x)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(share + i / kSectors * kStride + i % kSectors * 32));
+}
+"""
 
 
 def _has_upstream_decoder(config: Config) -> bool:
@@ -82,5 +93,19 @@ def _decoder(config: Config) -> str:
     return "\n".join(lines)
 
 
-def completed(config: Config, generated: str) -> str:
-    return ("" if _has_upstream_decoder(config) else _decoder(config)) + _UNUSED.sub("", generated)
+def _prefetching(config: Config, schedule: Tiles) -> str:
+    """The tiled template reads scales and zero points only when a step needs them, and would wait for memory in each."""
+    columns, groups = schedule.block_columns, config.in_features // config.group_size
+    runs = {"Scale": (1, 2 * columns * groups, 0)} if config.with_scaling else {}
+    if config.zeros_mode == "quantized":
+        runs["Qzeros"] = groups, columns * config.bits // 8, config.out_features * config.bits // 8
+    elif config.zeros_mode:
+        runs["Zeros"] = runs["Scale"]
+    return "".join(f"  prefetch<{count}, {size}, {stride}>({name});\n" for name, (count, size, stride) in runs.items())
+
+
+def completed(config: Config, schedule: Schedule, generated: str) -> str:
+    text = _UNUSED.sub("", generated)
+    if isinstance(schedule, Tiles):
+        text = _PREFETCH + _OPENING.sub(lambda found: found[0] + _prefetching(config, schedule), text)
+    return text if _has_upstream_decoder(config) else _decoder(config) + text

@@ -138,7 +138,7 @@ class Toolchain:
             answer = worker.ask(source.request(config, schedule))
         finally:
             self._idle.put(worker)
-        (self._folder / f"{stem}.cu").write_text(source.completed(config, answer.pop("source")))
+        (self._folder / f"{stem}.cu").write_text(source.completed(config, schedule, answer.pop("source")))
         code = ",".join([*(f"sm_{target}" for target in self.architectures), "compute_80"])
         flags = "-std=c++17", "-w", "-Itilelang", "-Icutlass", "-arch=compute_80", f"-code={code}"
         self._run(*flags, "-fatbin", "-Xfatbin=-compress-all", f"{stem}.cu", "-o", f"{stem}.fatbin")
