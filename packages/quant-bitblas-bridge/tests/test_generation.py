@@ -90,6 +90,14 @@ def test_our_decoders_compile_and_a_failure_costs_one_kernel(monkeypatch):
         assert "atomicAdd" not in text
 
 
+@needs_generator
+def test_a_broken_install_gives_its_own_reason(cache, tmp_path, monkeypatch):
+    (tmp_path / "decorator.py").write_text("raise ImportError('half installed')")  # TVM imports it
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit, match="BitBLAS does not start: ImportError: half installed"):
+        main(["generate", "64x64", "--arch", "90", "--rows", "1"])
+
+
 def test_the_error_says_what_to_install(cache, monkeypatch):
     monkeypatch.setattr(toolchain, "_nvcc", lambda: None)
     monkeypatch.setattr(toolchain, "_version", lambda package: None)

@@ -85,7 +85,7 @@ class _Child:
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path, "TMPDIR": str(self._folder)},
             )
         if not (process.stdout and process.stdout.readline()):
-            raise RuntimeError(f"BitBLAS does not start: {self.stop()}")
+            raise RuntimeError(f"BitBLAS does not start: {self._cause_of_death(process)}")
         return process
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -93,18 +93,23 @@ class _Child:
         assert process.stdout
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(request), file=process.stdin, flush=True)
-        answer = json.loads(line) if (line := process.stdout.readline()) else {"error": self.stop()}
+        line = process.stdout.readline()
+        answer = json.loads(line) if line else {"error": self._cause_of_death(process)}
         if "error" in answer:
             raise KernelError(f"BitBLAS failed: {answer['error']}")
         return answer
 
-    def stop(self) -> str:
-        process, self._process = self._process, None
-        if not process:
-            return ""
-        with contextlib.suppress(BrokenPipeError), process:
-            process.kill()
+    def _cause_of_death(self, process: subprocess.Popen[str]) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)  # its pipe closes before its traceback is written
+        self.stop()
         return _last_words(self._log.read_text(errors="replace"))
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
 
 
 class Toolchain:
