@@ -1,12 +1,14 @@
 """Tunes the operators that quant-bitblas-bridge's release wheel holds, on this GPU.
 
-It updates the installed package's `tuned.json`, which in an editable install is the clone's.
+It updates the installed package's `tuned.json`, which in an editable install is the clone's. A run that is
+interrupted records the operators that it has finished.
 """
 
 import argparse
 import json
 import re
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,23 +56,31 @@ def configs() -> list[bridge.Config]:
     return list(dict.fromkeys(found))
 
 
+def record(cache: Path) -> None:
+    table = json.loads(TUNED.read_text())["operators"]
+    for _, compiled in _store.stored(cache):
+        kernels = compiled.kernels
+        table[compiled.config.name] = {
+            rows: kernels[min(own for own in kernels if own >= rows)].schedule for rows in ROWS
+        }
+    lines = ",\n".join(f'"{own.name}": {json.dumps(table[own.name])}' for own in configs() if own.name in table)
+    TUNED.write_text(f'{{"gpu": {json.dumps(torch.cuda.get_device_name())}, "operators": {{\n{lines}\n}}}}\n')
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--candidates", type=int, default=8)
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="Of operators' names. The others keep their schedules."
     )
-    options, table = parser.parse_args(), json.loads(TUNED.read_text())["operators"]
+    options = parser.parse_args()
     chosen = [config for config in configs() if re.search(options.only, config.name)]
     with tempfile.TemporaryDirectory() as folder:
         bridge.set_cache_folder(folder)
-        for path in bridge.generate(chosen, candidates=options.candidates, force=True, progress=announce):
-            kernels = _store.read(path).kernels
-            table[path.parent.name] = {
-                rows: kernels[min(own for own in kernels if own >= rows)].schedule for rows in ROWS
-            }
-    lines = ",\n".join(f'"{own.name}": {json.dumps(table[own.name])}' for own in configs() if own.name in table)
-    TUNED.write_text(f'{{"gpu": {json.dumps(torch.cuda.get_device_name())}, "operators": {{\n{lines}\n}}}}\n')
+        try:
+            bridge.generate(chosen, candidates=options.candidates, force=True, progress=announce)
+        finally:
+            record(Path(folder))
 
 
 if __name__ == "__main__":
