@@ -22,6 +22,11 @@ add quant_machete
 cp -r "$root/packages/quant-machete/tests" machete_tests
 pytest -q -p no:cacheprovider machete_tests
 
+add quant_bitblas_bridge
+cp -r "$root/packages/quant-bitblas-bridge/tests" bridge_tests
+pytest -q -p no:cacheprovider bridge_tests
+quant-bitblas list | grep -c ^wheel || [ -z "${QUANT_OPERATORS:-}" ]
+
 echo "== Resuming without the core: the README's example is killed and run again"
 add quant_checkpoint
 cp -r "$root/packages/quant-checkpoint" checkpoint
@@ -34,6 +39,6 @@ quant quantize model out --bits 4 --rows 16 --seq-len 64
 quant generate out "Why is the sky blue?" --max-new-tokens 8 --backend exl3
 
 echo "== The core alone, with no compiler in reach"
-python -m pip uninstall --quiet --yes quant-exl3-kernels quant-machete quant-checkpoint
+python -m pip uninstall --quiet --yes quant-exl3-kernels quant-machete quant-bitblas-bridge quant-checkpoint
 PATH="$work/env/bin" quant generate out "Why is the sky blue?" --max-new-tokens 8 2>notice
 grep "quant-exl3-kernels is not installed" notice

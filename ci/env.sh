@@ -1,5 +1,6 @@
 # Sourced by the other scripts. Makes .venv with all packages and the given dependency groups,
-# and enters it. It is redone only when something that it is built from has changed.
+# and enters it. The group `bitblas` is what generates operators.
+# Each part is redone only when something that it is built from has changed.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -13,6 +14,10 @@ enter_environment() {
       wanted+=" ${QUANT_CUDA:-}"
       local arguments=()
       for package in "$root"/packages/*/; do arguments+=(-e "$package"); done
+    elif [ "$group" = bitblas ]; then
+      [ "$(uname -sm)" = "Linux x86_64" ] || continue
+      wanted=$(cksum <"$root/packages/quant-bitblas-bridge/pyproject.toml")
+      local arguments=(-e "$root/packages/quant-bitblas-bridge[generate]")
     else
       wanted=$(cksum <"$root/pyproject.toml")
       local arguments=(--group "$root/pyproject.toml:$group")

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds every package's sdist, and from each sdist its wheel, into wheelhouse/ or the given folder.
-# It needs nvcc but neither a GPU nor torch. PYTHON picks the interpreter: 3.12 gives the abi3 wheel
-# for all later versions. QUANT_CUDA picks the GPUs, as in cmake/QuantCuda.cmake.
+# It needs nvcc but no GPU. PYTHON picks the interpreter: 3.12 gives the kernels' abi3 wheels for all later
+# versions. QUANT_CUDA picks the GPUs and QUANT_OPERATORS BitBLAS's operators, as docs/install.md says.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=${1:-$root/wheelhouse}
