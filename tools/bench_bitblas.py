@@ -20,7 +20,7 @@ SHAPES = [(4096, 4096), (4096, 1024), (4096, 14336), (14336, 4096)]
 
 
 def linear(k: int, n: int, **options: Any) -> bridge.Linear:
-    usual = {
+    usual: dict[str, Any] = {
         "W_dtype": "uint4",
         "group_size": GROUP,
         "with_scaling": True,

@@ -82,7 +82,7 @@ def write(compiled: Compiled, root: Path) -> Path:
     targets = "_".join(map(str, compiled.architectures))
     stem = f"sm_{targets}-cuda{compiled.cuda[0]}-bitblas{compiled.bitblas}{'-tuned' if compiled.tuned_on else ''}"
     path = root / FORMAT / compiled.config.name / f"{stem}.zip"
-    header = dataclasses.asdict(compiled) | {"config": compiled.config.name}
+    header: dict[str, Any] = dataclasses.asdict(compiled) | {"config": compiled.config.name}
     images = {f"{rows}.fatbin": kernel.pop("image") for rows, kernel in header["kernels"].items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")

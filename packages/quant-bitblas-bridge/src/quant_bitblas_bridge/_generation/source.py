@@ -94,7 +94,7 @@ def _decoder(config: Config) -> str:
 
 
 def _prefetching(config: Config, schedule: Tiles) -> str:
-    """The tiled template reads scales and zero points only when a step needs them, and would wait for memory in each."""
+    """The tiled template reads scales and zero points only when a step needs them, and would wait for each."""
     columns, groups = schedule.block_columns, config.in_features // config.group_size
     runs = {"Scale": (1, 2 * columns * groups, 0)} if config.with_scaling else {}
     if config.zeros_mode == "quantized":
