@@ -111,7 +111,7 @@ def test_without_machete_a_two_bit_model_runs_on_operators_at_hand(monkeypatch):
     model = quant_core.load(ROOT / TWO_BITS, GPU, "bfloat16")
     assert {layer.backend for layer in integer_layers(model)} == {"bitblas"}
     assert logit_error(model, TWO_BITS) < 4e-2
-    assert logit_error(model.float(), TWO_BITS) < 4e-2
+    assert logit_error(model.to(torch.float32), TWO_BITS) < 4e-2
     assert logit_error(model.cpu(), TWO_BITS) < 4e-2
 
 
