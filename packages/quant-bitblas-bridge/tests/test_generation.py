@@ -45,7 +45,7 @@ def test_packing_is_that_of_bitblas():
     request = [[*form, config.bits, own.tolist()] for form, config, own in zip(forms, configs, codes, strict=True)]
     with toolchain.toolchain([80]) as tools:
         command = [sys.executable, "-c", THEIR_PACKING, child.__file__, tools._folder / "libcuda.so.1"]
-        output = subprocess.check_output(command, input=json.dumps(request), text=True)
+        output = subprocess.check_output(command, input=json.dumps(request), text=True, cwd=tools._folder)
     for config, own, theirs in zip(configs, codes, json.loads(output.splitlines()[-1]), strict=True):
         assert bridge.pack(own, config).tolist() == theirs, config.name
         assert bridge.unpack(torch.tensor(theirs, dtype=torch.int8), config).equal(own)
@@ -66,6 +66,15 @@ def test_two_processes_make_one_real_operator_between_them(cache, capsys):
     main(["list"])
     assert capsys.readouterr().out == f"cache\t{compiled.config.name}\t{path.stem}\n"
     assert not {"bitblas", "tvm", "tilelang"} & set(sys.modules)
+
+
+@needs_generator
+def test_the_working_folder_is_left_alone(cache, tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    (work / "out.log").write_text("mine")  # importing BitBLAS empties a file of this name
+    monkeypatch.chdir(work)
+    assert bridge.generate(Config(64, 64), architectures=[80], rows=1)
+    assert {path.name: path.read_text() for path in work.iterdir()} == {"out.log": "mine"}
 
 
 @needs_generator

@@ -74,7 +74,7 @@ class _Child:
 
     def _start(self) -> subprocess.Popen[str]:
         # The parent's module path, so that the child finds the BitBLAS that the parent has checked.
-        path = os.pathsep.join(filter(None, sys.path))
+        path = os.pathsep.join(os.path.abspath(own) for own in sys.path if own)
         with self._log.open("w") as log:
             self._process = process = subprocess.Popen(
                 [sys.executable, "-P", child.__file__, str(self._folder / "libcuda.so.1")],
@@ -82,6 +82,7 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                cwd=self._folder,  # where BitBLAS overwrites out.log, and TVM keeps pickles
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path, "TMPDIR": str(self._folder)},
             )
         if not (process.stdout and process.stdout.readline()):
