@@ -102,7 +102,24 @@ def _pattern(text: Any) -> re.Pattern[str]:
 
 @functools.cache
 def _warn_of_adapter() -> None:
-    log.warning("The config names an adapter, which is not applied.")
+    log.warning("The config names an adapter. It is applied only if you pass its folder as the adapter.")
+
+
+def _require_supported(settings: Mapping[str, Any]) -> None:
+    for key, what in _UNSUPPORTED.items():
+        dense = isinstance(value := settings.get(key), Mapping) and value.get("format") == "dense"
+        if value and not dense:
+            raise QuantError(f"it sets {key}; {what} is not supported")
+    if settings.get("adapter"):
+        _warn_of_adapter()
+
+
+def require_plain_four_bits(config: Mapping[str, Any]) -> None:
+    """For QQQ and ParoQuant, whose tensors say all else."""
+    with about("the quantization config"):
+        _require_supported(settings := normalised(config))
+        if (bits := _whole(settings, "bits", 4)) != 4:
+            raise QuantError(f"bits is {bits}; {method_of(config)} has 4")
 
 
 class IntegerConfig:
@@ -113,16 +130,11 @@ class IntegerConfig:
         self._rules: list[tuple[re.Pattern[str], Layout]] = []
         self._default: Layout | None = None
         with about("the quantization config"):
-            for key, what in _UNSUPPORTED.items():
-                dense = isinstance(value := settings.get(key), Mapping) and value.get("format") == "dense"
-                if value and not dense:
-                    raise QuantError(f"it sets {key}; {what} is not supported")
+            _require_supported(settings)
             if method == COMPRESSED:
                 self._read_groups(settings)
             else:
                 self._read_dynamic(settings, method)
-        if settings.get("adapter"):
-            _warn_of_adapter()
 
     def _read_dynamic(self, settings: Mapping[str, Any], method: str | None) -> None:
         name = settings.get("format", V1)

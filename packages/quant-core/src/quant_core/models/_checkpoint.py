@@ -106,7 +106,7 @@ class Checkpoint:
         if found is not None and not isinstance(found, dict):
             raise QuantError(f"{self.folder / 'config.json'}: quantization_config must be an object")
         side = next((path for name in _SIDE_CONFIGS if (path := self.folder / name).is_file()), None)
-        if side and any(key.endswith(".qweight") for key in self.tensors.headers):
+        if side and any(key.endswith((".qweight", ".s_channel")) for key in self.tensors.headers):
             return combined(read_json(side), found or {})
         return found
 

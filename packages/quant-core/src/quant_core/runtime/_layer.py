@@ -1,26 +1,32 @@
 """From a config to its format, and from one layer's tensors to a module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._errors import QuantError, about
-from ..formats import _integer_config
+from ..formats import _integer_config, _paro, _qqq
 from ._exl3_layer import Exl3Format
 from ._integer_layer import IntegerFormat
 from ._packed import Format
+from ._paro_layer import ParoFormat
+from ._qqq_layer import QqqFormat
 
-PACKED_SUFFIXES = Exl3Format.suffixes | IntegerFormat.suffixes
+PACKED_SUFFIXES = Exl3Format.suffixes | IntegerFormat.suffixes | QqqFormat.suffixes | ParoFormat.suffixes
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+    "exl3": Exl3Format,
+    **dict.fromkeys(_integer_config.METHODS, IntegerFormat),
+    _qqq.NAME: QqqFormat,
+    _paro.NAME: ParoFormat,
+}
 
 
 def format_of(config: Mapping[str, Any]) -> Format:
-    if (method := _integer_config.method_of(config)) == "exl3":
-        return Exl3Format(config)
-    if method in _integer_config.METHODS:
-        return IntegerFormat(config)
-    raise QuantError(f"its quant_method is {method!r}; this release runs exl3, {', '.join(_integer_config.METHODS)}")
+    if (method := _integer_config.method_of(config)) is None or method not in _FORMATS:
+        raise QuantError(f"its quant_method is {method!r}; this release runs {', '.join(_FORMATS)}")
+    return _FORMATS[method](config)
 
 
 def linear(

@@ -69,6 +69,8 @@ def load_checkpoint(
 def _in_any_order(config: dict[str, Any], model: Any, installed: Installed) -> dict[str, Any]:
     """`save_pretrained` sorts the config's keys. Rules that would change their meaning by that are replaced."""
     layers: dict[str, Any] = installed.layers
+    if not all(isinstance(layer, IntegerLinear) for layer in layers.values()):
+        return config
     names, shuffled = installed.stored_names, IntegerConfig(json.loads(json.dumps(config, sort_keys=True)))
     if all(shuffled.layout([names[name], name]) == layer.layout for name, layer in layers.items()):
         return config

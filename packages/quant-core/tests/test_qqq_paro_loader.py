@@ -1,0 +1,112 @@
+"""QQQ and ParoQuant folders that GPTQModel wrote, and their layouts against the definitions."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny_models import FIXTURES, edit_config, edit_tensors, error, needs_gpu
+
+import quant_core
+from quant_core import QuantError
+from quant_core.formats import _paro, _qqq
+
+ROOT = FIXTURES / "qqq-paro"
+QQQ, PER_CHANNEL, PARO = NAMES = ["qqq-4bit-g128", "qqq-4bit-perchannel", "paroquant-4bit-g128"]
+LAYER = "model.layers.1.mlp.down_proj"
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def layer_tensors(name):
+    stored = load_file(ROOT / name / "model.safetensors")
+    return {key.removeprefix(f"{LAYER}."): tensor for key, tensor in stored.items() if key.startswith(LAYER)}
+
+
+def as_the_writer_loads_it(tensors):
+    tensors.update({key: tensor.half().float() for key, tensor in tensors.items() if key.endswith("s_channel")})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_match_the_writer_s(tmp_path, name):
+    edit_tensors(folder := shutil.copytree(ROOT / name, tmp_path / name), as_the_writer_loads_it)
+    expected = load_file(folder / "expected.safetensors")
+    logits = quant_core.load(folder, "cpu")(expected["input_ids"]).logits
+    assert error(logits, expected["logits"]) < (3e-3 if name == PARO else 1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", NAMES)
+def test_saving_gives_the_writer_s_tensors(tmp_path, name, device):
+    model, expected = quant_core.load(ROOT / name, device, "float16"), load_file(ROOT / name / "expected.safetensors")
+    # Rounding the activations magnifies any small difference.
+    assert error(model(expected["input_ids"].to(device)).logits, expected["logits"]) < (5e-3 if name == PARO else 5e-2)
+    model.save_pretrained(tmp_path)
+    before, after = (load_file(path / "model.safetensors") for path in (ROOT / name, tmp_path))
+    assert before.keys() == after.keys()
+    assert all(after[key].dtype == tensor.dtype and torch.equal(after[key], tensor) for key, tensor in before.items())
+    assert quant_core.load(tmp_path, device).get_submodule(LAYER).in_features == 256
+
+
+@pytest.mark.parametrize("name", [QQQ, PER_CHANNEL])
+def test_packing_qqq_gives_the_writer_s_words(name):
+    weight = _qqq.read(tensors := layer_tensors(name))
+    again = _qqq.pack(weight.codes(), weight.group_scales(), weight.channel_scales(), None).tensors()
+    assert all(torch.equal(again[suffix].flatten(), tensor.flatten()) for suffix, tensor in tensors.items())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_padded_qqq_layer_rounds_each_token_by_itself(device):
+    torch.manual_seed(0)
+    codes, scales, bias = torch.randint(16, (40, 70), dtype=torch.uint8), torch.rand(70) / 100, torch.randn(70).half()
+    tensors = {suffix: tensor.to(device) for suffix, tensor in _qqq.pack(codes, None, scales, bias).tensors().items()}
+    layer = quant_core.linear(tensors, {"quant_method": "qqq"}, in_features=40, out_features=70)
+    x = (torch.randn(3, 40) * torch.tensor([[1], [100], [0]])).half()
+    unit = x.float().abs().amax(1, keepdim=True).clamp_min(1e-9) / 127
+    expected = (x / unit).round() @ (16.0 * (codes.int() - 8)) * unit * scales + bias
+    assert all(error(found, row) < 1e-3 for found, row in zip(layer(x.to(device)), expected, strict=True))
+
+
+def test_the_rotation_turns_one_pair_after_another():
+    rotation = _paro.read(layer_tensors(PARO)).rotation
+    x = torch.randn(256, generator=torch.Generator().manual_seed(0))
+    values = (x * rotation.channel_scales[0]).tolist()
+    for places, angles in zip(rotation.pairs.tolist(), rotation.theta.tolist(), strict=True):
+        for slot, angle in enumerate(angles):
+            u, v = (place + 2 * slot // 128 * 128 for place in places[2 * slot : 2 * slot + 2])
+            cos, sin = math.cos(angle), math.sin(angle)
+            values[u], values[v] = values[u] * cos + values[v] * sin, values[v] * cos - values[u] * sin
+    assert error(rotation.apply(x), torch.tensor(values)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "change", "message"),
+    [
+        (QQQ, "s_group", None, "'s_group' is missing"),
+        (QQQ, "s_group", lambda t: t[:1], r"'s_group' is .* must be .*\[2, 128\]"),
+        (QQQ, "B", lambda t: t[1:], "'B' is"),
+        (QQQ, "s_channel", lambda t: t * math.inf, "NaN or infinity"),
+        (PARO, "theta", None, "'theta' is missing"),
+        (PARO, "pairs", lambda t: t + 1, "once in every round"),
+        (PARO, "pairs", lambda t: t // 2, "once in every round"),
+        (PARO, "qweight", lambda t: t[2:], "do not make groups"),
+    ],
+)
+def test_a_damaged_layer_is_named(tmp_path, name, suffix, change, message):
+    def damage(tensors):
+        tensor = tensors.pop(f"{LAYER}.{suffix}")
+        tensors.update({f"{LAYER}.{suffix}": change(tensor)} if change else {})
+
+    edit_tensors(folder := shutil.copytree(ROOT / name, tmp_path / name), damage)
+    with pytest.raises(QuantError, match=f"{LAYER}.*{message}"):
+        quant_core.load(folder, "cpu")
+
+
+def test_a_config_with_a_rotation_of_the_whole_model_is_refused(tmp_path):
+    folder = shutil.copytree(ROOT / QQQ, tmp_path / QQQ)
+    side = folder / "quantize_config.json"
+    side.write_text(json.dumps(json.loads(side.read_text()) | {"rotation": "hadamard"}))
+    edit_config(folder, lambda config: config.pop("quantization_config"))
+    with pytest.raises(QuantError, match="sets rotation"):
+        quant_core.load(folder, "cpu")
