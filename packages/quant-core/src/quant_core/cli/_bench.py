@@ -10,7 +10,9 @@ from ..runtime._speed import speed
 from ._output import print_json, print_table
 
 
-def measure(model: Any, prompt_tokens: int, new_tokens: int, graphs: bool) -> dict[str, Any]:
+def measure(
+    model: Any, prompt_tokens: int, new_tokens: int, graphs: bool, adapter: str | None = None
+) -> dict[str, Any]:
     device = model.device
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -20,6 +22,7 @@ def measure(model: Any, prompt_tokens: int, new_tokens: int, graphs: bool) -> di
         else f"{device}, {torch.get_num_threads()} threads",
         "dtype": str(model.dtype).removeprefix("torch."),
         "backends": sorted({module.backend for module in model.modules() if isinstance(module, PackedLinear)}),
+        **({} if adapter is None else {"adapter": adapter}),
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         **speed(model, prompt_tokens, new_tokens, graphs),
@@ -34,6 +37,7 @@ def show(figures: dict[str, Any], as_json: bool) -> None:
     peak = f", {shown(figures['peak_bytes'])} at the peak" if figures["peak_bytes"] else ""
     lines = {
         "device": "{device}; {dtype}; " + (", ".join(figures["backends"]) or "not quantized"),
+        **({"adapter": "{adapter}"} if "adapter" in figures else {}),
         "prefill": "{prefill_tokens_per_second:.1f} tokens/s, for {prompt_tokens} tokens",
         "decode": "{decode_tokens_per_second:.1f} tokens/s, for {new_tokens} tokens"
         + figures["cuda_graph"] * ", in a CUDA graph",

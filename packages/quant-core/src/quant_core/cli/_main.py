@@ -44,6 +44,7 @@ Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto is a GPU if th
 Backend = Annotated[str, Option(help="auto, exl3, machete, bitblas or torch.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Graphs = Annotated[bool, Option(help="On a GPU, run each step as one CUDA graph.")]
+Adapter = Annotated[str | None, Option(help="A PEFT LoRA to apply: a folder, such as MODEL/eora, or a Hub id.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -163,20 +164,21 @@ def generate_command(
     backend: Backend = "auto",
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
     graphs: Graphs = True,
+    adapter: Adapter = None,
 ) -> None:
     """Answer PROMPT with MODEL."""
     checkpoint = Checkpoint(model)
     ids = _generate.prompt_ids(checkpoint.tokenizer, prompt, raw)
-    loaded = _load_to_generate(checkpoint, device, dtype, backend)
+    loaded = _load_to_generate(checkpoint, device, dtype, backend, adapter)
     torch.manual_seed(seed)
     _generate.answer(loaded, checkpoint.tokenizer, ids, max_new_tokens, temperature, graphs)
 
 
-def _load_to_generate(checkpoint: Checkpoint, device: str, dtype: str, backend: str) -> Any:
+def _load_to_generate(checkpoint: Checkpoint, device: str, dtype: str, backend: str, adapter: str | None) -> Any:
     config = checkpoint.quantization or {}
     if dtype == backend == "auto" and choose_device(device).type == "cpu" and method_of(config) in INTEGER_METHODS:
         dtype = "bfloat16"  # the one type for which torch has a fast integer kernel
-    return load_checkpoint(checkpoint, device, dtype, backend)
+    return load_checkpoint(checkpoint, device, dtype, backend, adapter)
 
 
 @app.command("bench")
@@ -188,11 +190,12 @@ def bench_command(
     dtype: Dtype = "auto",
     backend: Backend = "auto",
     graphs: Graphs = True,
+    adapter: Adapter = None,
     as_json: Json = False,
 ) -> None:
     """Measure how fast MODEL reads a prompt and answers on this machine, and its memory."""
-    loaded = _load_to_generate(Checkpoint(model), device, dtype, backend)
-    _bench.show(_bench.measure(loaded, prompt_tokens, new_tokens, graphs), as_json)
+    loaded = _load_to_generate(Checkpoint(model), device, dtype, backend, adapter)
+    _bench.show(_bench.measure(loaded, prompt_tokens, new_tokens, graphs, adapter), as_json)
 
 
 @app.command("eval")
@@ -205,12 +208,13 @@ def eval_command(
     device: Device = "auto",
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     backend: Backend = "auto",
+    adapter: Annotated[str | None, Option(help="A PEFT LoRA to apply to each MODEL, and not to the reference.")] = None,
     as_json: Json = False,
     report: Annotated[Path | None, Option(help="Also write this HTML page, with charts.")] = None,
 ) -> None:
     """Measure how far each MODEL's predictions are from the original's."""
     page = report and _page.checked_path(report)
-    results = _eval.evaluate(models, reference, text, rows, seq_len, device, dtype, backend, in_detail=bool(page))
+    results = _eval.evaluate(models, reference, text, rows, seq_len, device, dtype, backend, bool(page), adapter)
     _eval.show(results, as_json)
     if page:
         _page.write(page, results, reference, text)

@@ -35,6 +35,15 @@ def cells(result: Evaluated) -> list[str]:
     return [*(form.format(**result.scores) for form in forms), f"{result.scores['bytes'] / 1e6:.1f}"]
 
 
+def adapter_note(results: list[Evaluated]) -> str:
+    if "adapter" not in (scores := results[0].scores):
+        return ""
+    return (
+        f"The adapter {scores['adapter']} is applied to each model, and not to the reference. "
+        f"The sizes leave out its {scores['adapter_bytes'] / 1e6:.1f} MB."
+    )
+
+
 def _charts() -> Any:
     try:
         return importlib.import_module("._charts", __package__)
@@ -83,6 +92,7 @@ def write(path: Path, results: list[Evaluated], reference: str, text: Path) -> N
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         reference=printable(reference),
         text=printable(text.name),
+        adapter_note=printable(adapter_note(results)),
         first=results[0].scores,
         columns=COLUMNS,
         table=[list(map(printable, cells(result))) for result in results],

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 def is_linear(module: nn.Module) -> bool:
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    return isinstance(module, nn.Linear) and _acts_as_linear(module)
+    return isinstance(module, nn.Linear) and isinstance(module.weight, torch.Tensor) and _acts_as_linear(module)
 
 
 def _acts_as_linear(module: nn.Linear) -> bool:

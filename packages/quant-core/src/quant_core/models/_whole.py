@@ -1,7 +1,7 @@
 """A whole model in memory: loading it, and sampling calibration text from it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -50,6 +50,22 @@ def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype,
         raise QuantError(f"transformers cannot load the model: {first_line(error)}") from error
     vars(model.config).pop("transformers_weights", None)
     return model.to(device)
+
+
+def never_called(model: Any, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Those that two tokens do not reach, experts aside. None if the model does not run on two tokens."""
+    idle = {name for name in modules if "experts." not in name}
+
+    def note(name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        idle.discard(name)
+        return forward(*args, **kwargs)
+
+    try:
+        with torch.no_grad(), intercepted({module: functools.partial(note, name) for name, module in modules.items()}):
+            model(input_ids=torch.ones((1, 2), dtype=torch.int64, device=model.device), use_cache=False)
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+        return []
+    return sorted(idle)
 
 
 def _row_bytes(config: Any, dtype: torch.dtype, length: int) -> int:

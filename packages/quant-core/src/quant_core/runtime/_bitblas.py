@@ -12,6 +12,7 @@ from .. import _kernels
 from .._errors import QuantError, log
 from ..formats import _bits
 from ..formats._integer import IntegerWeight, require_width
+from ._gradient import frozen_product
 
 DTYPES = (torch.float16, torch.bfloat16)
 _AT_ONCE = 1 << 24
@@ -153,6 +154,12 @@ class Bitblas:
         x = x if self._order is None else x.index_select(-1, self._order)
         if operands := self._operands.get(x.dtype):
             return self._matmul(x, *operands)
+        return frozen_product(x, self._expanded, self._matrix)
+
+    def _matrix(self) -> torch.Tensor:
+        return self._dequantize(self._layout, self._words, self._scales, self._zeros).T
+
+    def _expanded(self, x: torch.Tensor) -> torch.Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            y = x.float() @ self._dequantize(self._layout, self._words, self._scales, self._zeros).T
+            y = x.float() @ self._matrix()
         return (y if self._bias is None else y + self._bias).to(x.dtype)

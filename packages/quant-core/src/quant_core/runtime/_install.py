@@ -64,7 +64,8 @@ def install_layers(model: Any, headers: Mapping[str, torch.Tensor], config: Mapp
         with about(stored_names[name]):
             layers[name] = _layer_for(modules.get(name), stored[name], [stored_names[name], name], form)
         model.set_submodule(name, layers[name])
-        _internals.skip_initialisation(modules[name.rpartition(".")[0]])
+        for owner in (layers[name], modules[name.rpartition(".")[0]]):
+            _internals.skip_initialisation(owner)
         if f"{name}.weight" in names.tied:
             del names.tied[f"{name}.weight"]
             _internals.untie(model, f"{name}.weight")
@@ -93,6 +94,7 @@ def _layer_for(module: Any, headers: dict[str, torch.Tensor], names: list[str], 
 
 def start_layers(model: Any, layers: Mapping[str, PackedLinear], backend: str, dtype: torch.dtype) -> None:
     for name, layer in layers.items():
+        layer.input_dtype = dtype
         if layer.device.type != "meta":
             with about(name):
                 layer.start(backend, dtype)

@@ -14,6 +14,7 @@ from ..models._checkpoint import Checkpoint
 from ..models._names import skeleton
 from ..models._whole import load_whole, natural_dtype
 from . import _backends, _bitblas
+from ._adapter_folder import Adapter, mention_own_adapter
 from ._install import Installed, install_layers, start_layers
 from ._integer_layer import IntegerLinear
 from ._packed import PackedLinear
@@ -27,19 +28,26 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     backend: str = "auto",
+    *,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Any:
     """A folder or a Hub model, quantized or not, as an ordinary transformers model.
 
     `device` defaults to a GPU if there is one. `dtype` is that of the activations and the plain
     weights: by default the model's own on a GPU, and float32 on a CPU. A `backend` other than
     `auto` raises if it cannot run. So does a missing or mis-shaped tensor. `bitblas` generates the
-    operators that are not at hand.
+    operators that are not at hand. `adapter` is a PEFT LoRA folder or Hub id to apply; it stays
+    out of the state dict.
     """
-    return load_checkpoint(Checkpoint(path), device, dtype, backend)
+    return load_checkpoint(Checkpoint(path), device, dtype, backend, adapter)
 
 
 def load_checkpoint(
-    checkpoint: Checkpoint, device: torch.device | str | None, dtype: torch.dtype | str | None, backend: str
+    checkpoint: Checkpoint,
+    device: torch.device | str | None,
+    dtype: torch.dtype | str | None,
+    backend: str,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Any:
     device = choose_device(device)
     _backends.require_known(backend)
@@ -48,6 +56,7 @@ def load_checkpoint(
     dtype, config = float_dtype(dtype), checkpoint.config()
     empty, installed = checked_skeleton(checkpoint)
     expected, quantization = installed.layers, checkpoint.quantization
+    fitted = None if adapter is None else Adapter(adapter).fitted(checkpoint, empty, installed, dtype)
     for name, layer in expected.items() if backend != "auto" else ():
         with about(name):
             layer.choose(backend, device, dtype)  # a forced one fails before the weights are read
@@ -62,7 +71,13 @@ def load_checkpoint(
         layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
         if len(layers) != len(expected):
             raise QuantError("another library has registered 'exl3' with transformers; import quant_core before it")
+        if fitted:
+            fitted.attach(model)
         start_layers(model, layers, backend, dtype)
+    if fitted:
+        fitted.mention_idle(model)
+    else:
+        mention_own_adapter(checkpoint.folder)
     return model
 
 

@@ -3,22 +3,54 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import nn
 
 from .._errors import QuantError
+from ._adapter import LowRank
 from ._backends import Choice
+from ._gradient import frozen_product
 from ._teams import Product, Siblings, Team
 
 
-class PackedLinear(nn.Module, ABC):
-    in_features: int
-    out_features: int
+class _NoValuesError(QuantError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` can ask."""
+
+
+class PackedWeight:
+    """Tells other libraries a layer's shape, device and dtype. Any use of its values raises, and so does any change."""
+
+    def __init__(self, shape: torch.Size, device: torch.device, dtype: torch.dtype) -> None:
+        vars(self).update(shape=shape, ndim=len(shape), device=device, dtype=dtype, requires_grad=False)
+
+    @classmethod
+    def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
+        raise _NoValuesError(
+            "the weight of a quantized layer is packed, so it cannot be read, changed or merged into. "
+            "Keep an adapter apart, or merge it into the result of: quant export MODEL OUT --format float"
+        )
+
+    __getattr__ = __setattr__ = __getitem__ = __setitem__ = __torch_function__ = _refuse
+
+
+class PackedLinear(nn.Linear, ABC):
+    """An `nn.Linear` without parameters, since that type is how PEFT finds what it can wrap."""
+
     choice: Choice
     team: Team | None = None
+    adapter: LowRank | None = None
+    input_dtype = torch.float32
+    """The dtype that a plain weight would have in its place."""
     _bound: tuple[torch.Tensor | None, ...] = ()
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+    @property
+    def weight(self) -> PackedWeight:  # type: ignore[override]
+        return PackedWeight(torch.Size((self.out_features, self.in_features)), self.device, self.input_dtype)
 
     @property
     def backend(self) -> str:
@@ -53,7 +85,10 @@ class PackedLinear(nn.Module, ABC):
         if not torch.compiler.is_compiling():
             self.make_ready(x.dtype)
         y = None if self.team is None else self.team.output(self, x)
-        return self.alone(x) if y is None else y
+        if y is not None:
+            return y
+        y = frozen_product(x, self.alone, self.matrix) if self.backend == "torch" else self.alone(x)
+        return y if self.adapter is None else self.adapter.added(x, y)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
@@ -61,7 +96,10 @@ class PackedLinear(nn.Module, ABC):
             self.team.forget()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self.input_dtype = fn(torch.empty(0, dtype=self.input_dtype, device=self.device)).dtype
         self.move(fn)
+        if self.adapter and self.adapter.move(fn) and self.team:
+            self.team.forget()
         if isinstance(self.team, Siblings) and self is self.team.experts[0][-1]:
             self.team.product()  # now, since compiled code cannot
         return self
@@ -70,7 +108,8 @@ class PackedLinear(nn.Module, ABC):
     def make_ready(self, dtype: torch.dtype) -> None: ...
 
     @abstractmethod
-    def alone(self, x: torch.Tensor) -> torch.Tensor: ...
+    def alone(self, x: torch.Tensor) -> torch.Tensor:
+        """A new tensor. On a native backend it has its own gradient, which keeps no decoded weight."""
 
     @abstractmethod
     def move(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None: ...

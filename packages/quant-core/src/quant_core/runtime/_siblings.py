@@ -29,7 +29,10 @@ def form_teams(model: Any) -> None:
     is_offloaded = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     if not is_offloaded and any(layer.backend != "torch" for layer in parents):
         for layers in _sharing_an_input(model, parents, routed):
-            Siblings(parents[layers[0]], layers[:_MOST_SIBLINGS]).product()
+            Siblings(parents[layers[0]], layers[:_MOST_SIBLINGS])
+    for module in model.modules():
+        if isinstance(module, PackedLinear) and isinstance(module.team, Siblings):
+            module.team.product()  # now, since compiled code cannot
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()  # of the tensors that were copied together
 

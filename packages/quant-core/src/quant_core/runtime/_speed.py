@@ -8,6 +8,7 @@ import torch
 
 from .._errors import QuantError
 from ..models._whole import context_length
+from ._adapter_plain import updates_in
 from ._decoding import Decoder
 
 _WARM_UP = 3
@@ -19,7 +20,7 @@ def _likeliest(ids: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, t
 
 def held_bytes(model: Any) -> int:
     tensors = {(t.device, t.data_ptr()): t.nbytes for t in (*model.parameters(), *model.buffers())}
-    return sum(tensors.values())
+    return sum(tensors.values()) + sum(update.nbytes for update in updates_in(model))
 
 
 @torch.no_grad()

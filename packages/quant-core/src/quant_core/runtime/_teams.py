@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ._adapter import adapted
+
 if TYPE_CHECKING:
     from ._packed import PackedLinear
 
@@ -63,7 +65,8 @@ class Team:
             is_ready = is_alike and all(each.is_bound() and each.backend != "torch" for each in layers)
             if is_ready and len({layer.device for layer in layers}) == 1:
                 with torch.inference_mode(False):
-                    self._product = first.together(self.experts)
+                    product = first.together(self.experts)
+                    self._product = product and adapted(product, self.experts)
             self._is_current = True
         return self._product
 

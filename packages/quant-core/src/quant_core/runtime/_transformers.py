@@ -55,6 +55,9 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         layers = vars(self).pop("_layers")
         _internals.cast_renamed(model, self._declared)
+        # PEFT prepares for k-bit training only the methods that it lists, and this is the one mark that nothing else
+        # reads. Without it, PEFT would cast the model to float32 and leave gradient checkpointing off.
+        model.hqq_quantized = True
         if not isinstance(self.quantization_config, LabelledConfig):  # `load` starts those, on their device
             start_layers(model, layers, "auto", model.dtype)
         return model
@@ -64,7 +67,7 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
 
 def stored_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:

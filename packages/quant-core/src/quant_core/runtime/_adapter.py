@@ -1,0 +1,107 @@
+"""What an adapter adds to a linear's output: for one layer, for siblings, and for a layer's experts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+Outputs = list[torch.Tensor]
+
+
+class LowRank:
+    """`x A^T B^T`, with the scale in B. It is no module, so its layer's state dict and children stay as they are."""
+
+    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        self.a, self.b = a, b
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + self.b.nbytes
+
+    def move(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        """Whether that changed it."""
+        before = self.a.device, self.a.dtype
+        with torch.inference_mode(False):
+            self.a, self.b = fn(self.a), fn(self.b)
+        return before != (self.a.device, self.a.dtype)
+
+    def follow(self, device: torch.device) -> None:
+        """accelerate moves a layer's tensors one by one, and knows nothing of these."""
+        if self.a.device != device and not torch.compiler.is_compiling():
+            self.move(lambda tensor: tensor.to(device))
+
+    def added(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """`y` may be changed."""
+        self.follow(x.device)
+        return _plus(y, linear(x, self.a.to(x)), self.b)
+
+
+def _plus(y: torch.Tensor, inner: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    rows, inner, b = y.reshape(-1, len(b)), inner.reshape(-1, b.shape[1]).to(y.dtype), b.to(y).T
+    in_place = not (torch.compiler.is_compiling() or inner.requires_grad)  # which saves a copy
+    return (rows.addmm_(inner, b) if in_place else rows.addmm(inner, b).to(y.dtype)).view(y.shape)
+
+
+class Shared:
+    """A product of siblings, and their updates. Their A become views of one matrix."""
+
+    def __init__(self, product: Callable[..., Outputs], updates: Sequence[LowRank | None]) -> None:
+        self._product = product
+        self._updates = [(number, update) for number, update in enumerate(updates) if update]
+        self._ranks = [len(update.a) for _, update in self._updates]
+        self._a = torch.cat([update.a for _, update in self._updates])
+        for (_, update), part in zip(self._updates, self._a.split(self._ranks), strict=True):
+            update.a = part
+
+    def __call__(self, x: torch.Tensor) -> Outputs:
+        outputs, inner = list(self._product(x)), linear(x, self._a.to(x))
+        for (number, update), part in zip(self._updates, inner.split(self._ranks, -1), strict=True):
+            outputs[number] = _plus(outputs[number], part, update.b)
+        return outputs
+
+
+class Stacked:
+    """A grouped product of experts, and their updates, which become views of stacks.
+
+    Zeros stand for an expert without an update, for ranks below the highest, and for the choice of no expert.
+    """
+
+    def __init__(self, product: Callable[..., Outputs], experts: Sequence[Sequence[LowRank | None]]) -> None:
+        self._product, self._none = product, len(experts)
+        parts = {
+            number: {expert: update for expert, update in enumerate(part) if update}
+            for number, part in enumerate(zip(*experts, strict=True))
+            if any(part)
+        }
+        self._numbers = list(parts)
+        self._ranks = [max(len(update.a) for update in part.values()) for part in parts.values()]
+        samples = [next(iter(part.values())) for part in parts.values()]
+        self._widths = [len(sample.b) for sample in samples]
+        self._a = samples[0].a.new_zeros((self._none + 1, sum(self._ranks), samples[0].a.shape[1]))
+        self._b = samples[0].b.new_zeros((self._none + 1, sum(self._widths), max(self._ranks)))
+        for part, a, b in zip(
+            parts.values(), self._a.split(self._ranks, 1), self._b.split(self._widths, 1), strict=True
+        ):
+            for expert, update in part.items():
+                rank = len(update.a)
+                update.a, update.b = a[expert, :rank].copy_(update.a), b[expert, :, :rank].copy_(update.b)
+
+    def __call__(self, x: torch.Tensor, choices: torch.Tensor) -> Outputs:
+        outputs, chosen = list(self._product(x, choices)), choices.clamp(0, self._none)
+        a, b = (stack.index_select(0, chosen).to(x.dtype) for stack in (self._a, self._b))
+        inner = torch.bmm(x, a.mT).to(x.dtype)
+        for number, part, own in zip(self._numbers, inner.split(self._ranks, 2), b.split(self._widths, 1), strict=True):
+            y, own = outputs[number], own[..., : part.shape[2]].mT
+            outputs[number] = y.baddbmm(part, own) if torch.compiler.is_compiling() else y.baddbmm_(part, own)
+        return outputs
+
+
+def adapted(product: Callable[..., Outputs], experts: Sequence[Sequence[Any]]) -> Callable[..., Outputs]:
+    """A team's product, with the updates that its layers have."""
+    updates = [[layer.adapter for layer in layers] for layers in experts]
+    if not (present := [update for own in updates for update in own if update]):
+        return product
+    for update in present:
+        update.follow(experts[0][0].device)
+    return Shared(product, updates[0]) if len(updates) == 1 else Stacked(product, updates)
