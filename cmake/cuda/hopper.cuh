@@ -80,6 +80,17 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// What lies outside the tensor is left out. The writers of `from` must have called publish_to_copies.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int column, int row, uint32_t from) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(column),
+                 "r"(row), "r"(from)
+                 : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+__device__ __forceinline__ void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Until this thread's stores have read their shared memory.
+__device__ __forceinline__ void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // These order nothing but the barriers' setup. A releasing one would wait for all of the GPU's memory.
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void cluster_await() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -113,6 +124,7 @@ __device__ __forceinline__ void await_products() {
 // Keeps the compiler from moving a register's other uses in among the asynchronous products.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <typename Item, int kCount>
 __device__ __forceinline__ void pin(Item (&items)[kCount]) {
 #pragma unroll
@@ -165,5 +177,25 @@ WGMMA(32, 16, "{%16,%17,%18,%19}", "%20")
 WGMMA(64, 32, "{%32,%33,%34,%35}", "%36")
 WGMMA(128, 64, "{%64,%65,%66,%67}", "%68")
 WGMMA(256, 128, "{%128,%129,%130,%131}", "%132")
+
+#undef SUMS_8
+#define SUMS_8(i)                                                                                               \
+    "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3]), "+r"(d[i + 4]), "+r"(d[i + 5]), "+r"(d[i + 6]), \
+        "+r"(d[i + 7])
+#define WGMMA_INT8(rows, count, operands, rows_name)                                                          \
+    __device__ __forceinline__ void wgmma(int (&d)[count], const Operand& a, uint32_t b) {                    \
+        asm volatile("{ .reg .b64 b; mov.b64 b, {" rows_name                                                  \
+                     ", 0x40000040};"                                                                         \
+                     "wgmma.mma_async.sync.aligned.m64n" #rows "k32.s32.s8.s8 {" NAMES_##count "}, " operands \
+                     ", b, 1; }"                                                                              \
+                     : SUMS_##count(0)                                                                        \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b));                                   \
+    }
+
+// The same for int8, with a depth of 32.
+WGMMA_INT8(32, 16, "{%16,%17,%18,%19}", "%20")
+WGMMA_INT8(64, 32, "{%32,%33,%34,%35}", "%36")
+WGMMA_INT8(128, 64, "{%64,%65,%66,%67}", "%68")
+WGMMA_INT8(256, 128, "{%128,%129,%130,%131}", "%132")
 
 }  // namespace quant

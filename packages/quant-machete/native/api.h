@@ -64,6 +64,43 @@ void gather(const void* from, int64_t row_stride, int64_t step, const int* order
 // The weight as [outputs, chunks * 128]. `type` is 0, 1 or 2 for float16, bfloat16 or float32.
 void dequantize(const Matrix& w, void* to, int type, void* stream);
 
+// QQQ. Its items hold the codes in the order of an 8-bit operand, and then 16 float16 scales if there are groups.
+// Types are numbered as for `dequantize`.
+struct Qqq {
+    const float* channel_scales;
+    const float* row_scales;  // or null if x is still in 16 bits, which only the streaming kernel can round itself
+    int type;                 // of y
+    bool clamps;              // whether any code times its group's scale leaves int8
+};
+
+// Rows of x to int8 rows of whole chunks, and a scale for each. A block of `threads` rounds `held` (1 or 4) times
+// eight values a thread. The streaming kernel wants each chunk in the order of its lanes.
+struct Rounding {
+    int threads, held;
+    bool for_streaming;
+};
+void round_rows(const void* x, int64_t stride, int type, int rows, int inputs, void* to, float* scales,
+                const Rounding& how, void* stream);
+void qqq_stream_product(const Product& p, const Qqq& q, int rows_at_once, int blocks, void* stream);
+void qqq_tiled_product(const Product& p, const Qqq& q, const Tiling& tiling, void* stream);
+
+// Around another library's product: the weight as int8 [outputs, chunks * 128], and y from the int32 sums in `p.x`.
+void qqq_widen(const Matrix& w, void* to, void* stream);
+void qqq_finish(const Product& p, const Qqq& q, void* stream);
+
+// ParoQuant. The tables are [experts][parts][chunks][1 + rounds] of the records that rotate.cu describes.
+struct Rotating {
+    const char* tables;
+    const void* x;
+    int64_t x_stride, group_stride;
+    void* y;                 // [parts][groups][rows][outputs]
+    const int64_t* choices;  // or null. A group that chooses no expert is left unwritten
+    int inputs, outputs;     // they differ by the padding of the last group
+    int rounds, experts, parts, groups, rows;
+};
+// A warp takes `rows_at_once` rows: 1, 4 or 8, or 0 for the transposed map. `down` blocks share a chunk's rows.
+void rotate(const Rotating& r, int type, int rows_at_once, int warps, int down, void* stream);
+
 std::string unavailable_reason();
 
 }  // namespace machete

@@ -10,6 +10,9 @@ namespace {
 using Address = uintptr_t;
 using Form = std::array<int, 6>;          // inputs, outputs, bits, groups in a chunk, zero, bfloat16 scales
 using Grouping = std::array<int64_t, 4>;  // the address of the choices, groups, experts, x's stride
+using Cuts = std::array<int, machete::kMostCuts>;
+using Plan = std::array<int, 5>;
+using QqqForm = std::array<int, 4>;  // inputs, outputs, whether it has groups, whether it clamps
 
 template <typename T = void>
 T* at(Address address) {
@@ -21,6 +24,29 @@ T* at(Address address) {
     const int item_bytes = machete::kTile * (machete::kChunk * bits / 8 + groups * (zero < 0 ? 4 : 2));
     const int chunks = (inputs + machete::kChunk - 1) / machete::kChunk;
     return {at<char>(items), at<float>(bias), inputs, outputs, bits, groups, zero, bfloat != 0, chunks, item_bytes};
+}
+
+[[maybe_unused]] machete::Matrix qqq_matrix(Address items, Address bias, const QqqForm& form) {
+    return matrix(items, bias, {form[0], form[1], 4, form[2], 8, 0});
+}
+
+[[maybe_unused]] machete::Product product_of(const machete::Matrix& w, Address x, int64_t x_stride, Address order,
+                                             int rows, int width, bool bfloat, Address y, const Cuts& cuts,
+                                             const Grouping& grouping) {
+    const auto [choices, groups, experts, group_stride] = grouping;
+    return {w,
+            at(x),
+            x_stride,
+            at<int>(order),
+            rows,
+            width,
+            bfloat,
+            at(y),
+            {cuts[0], cuts[1], cuts[2]},
+            at<int64_t>(choices),
+            static_cast<int>(groups),
+            static_cast<int>(experts),
+            group_stride};
 }
 
 }  // namespace
@@ -41,22 +67,10 @@ NB_MODULE(_native, m) {
     });
     // A plan without outputs is one for the streaming kernel.
     m.def("product", [](Address items, Address bias, const Form& form, Address x, int64_t x_stride, Address order,
-                        int rows, int width, bool bfloat, Address y, const std::array<int, 5>& plan, Address stream,
-                        const std::array<int, machete::kMostCuts>& cuts, const Grouping& grouping) {
-        const auto [choices, groups, experts, group_stride] = grouping;
-        const machete::Product product{matrix(items, bias, form),
-                                       at(x),
-                                       x_stride,
-                                       at<int>(order),
-                                       rows,
-                                       width,
-                                       bfloat,
-                                       at(y),
-                                       {cuts[0], cuts[1], cuts[2]},
-                                       at<int64_t>(choices),
-                                       static_cast<int>(groups),
-                                       static_cast<int>(experts),
-                                       group_stride};
+                        int rows, int width, bool bfloat, Address y, const Plan& plan, Address stream, const Cuts& cuts,
+                        const Grouping& grouping) {
+        const auto product =
+            product_of(matrix(items, bias, form), x, x_stride, order, rows, width, bfloat, y, cuts, grouping);
         const machete::Tiling tiling{plan[0], plan[1], plan[2], plan[3], plan[4]};
         if (!tiling.outputs) return machete::stream_product(product, tiling.rows, tiling.blocks, at(stream));
 #ifdef MACHETE_HOPPER
@@ -64,6 +78,37 @@ NB_MODULE(_native, m) {
 #else
         throw nanobind::value_error("this build has no code for Hopper");
 #endif
+    });
+    m.def("round_rows", [](Address x, int64_t stride, int type, int rows, int inputs, Address to, Address scales,
+                           const std::array<int, 3>& how, Address stream) {
+        machete::round_rows(at(x), stride, type, rows, inputs, at(to), at<float>(scales), {how[0], how[1], how[2] != 0},
+                            at(stream));
+    });
+    m.def("qqq_widen", [](Address items, const QqqForm& form, Address to, Address stream) {
+        machete::qqq_widen(qqq_matrix(items, 0, form), at(to), at(stream));
+    });
+    // A plan without rows only finishes: x holds the sums.
+    m.def("qqq_product", [](Address items, Address channel_scales, Address bias, const QqqForm& form, Address x,
+                            int64_t x_stride, Address row_scales, int rows, int type, Address y, const Plan& plan,
+                            Address stream, const Cuts& cuts, const Grouping& grouping) {
+        const auto product =
+            product_of(qqq_matrix(items, bias, form), x, x_stride, 0, rows, form[0], type == 1, y, cuts, grouping);
+        const machete::Qqq qqq{at<float>(channel_scales), at<float>(row_scales), type, form[3] != 0};
+        const machete::Tiling tiling{plan[0], plan[1], plan[2], plan[3], plan[4]};
+        if (!tiling.rows) return machete::qqq_finish(product, qqq, at(stream));
+        if (!tiling.outputs) return machete::qqq_stream_product(product, qqq, tiling.rows, tiling.blocks, at(stream));
+#ifdef MACHETE_HOPPER
+        machete::qqq_tiled_product(product, qqq, tiling, at(stream));
+#else
+        throw nanobind::value_error("this build has no code for Hopper");
+#endif
+    });
+    m.def("rotate", [](Address tables, Address x, int64_t x_stride, int64_t group_stride, Address y, Address choices,
+                       const std::array<int, 7>& sizes, int type, const std::array<int, 3>& how, Address stream) {
+        const auto [inputs, outputs, rounds, experts, parts, groups, rows] = sizes;
+        machete::rotate({at<char>(tables), at(x), x_stride, group_stride, at(y), at<int64_t>(choices), inputs, outputs, rounds,
+                         experts, parts, groups, rows},
+                        type, how[0], how[1], how[2], at(stream));
     });
 #ifdef MACHETE_HOPPER
     m.def("resident_clusters", &machete::resident_clusters);

@@ -6,7 +6,7 @@
 //
 // A block leaves half of the multiprocessor free. The next layer's block moves in there and fills its
 // rings, so that memory stays busy while this layer ends and that one waits for its input.
-#include "expand.cuh"
+#include "stream.cuh"
 
 namespace machete {
 namespace {
@@ -42,36 +42,12 @@ struct Streaming {
     static constexpr int kPassTiles = kRows > 8 ? 3 : 4;  // as many as there are registers for
     static constexpr int kOctets = (kRows + 7) / 8;
     static constexpr int kWarps = kRows <= 2 ? 16 : 8;
-    // Two blocks fit on a multiprocessor. With 120, so does one of the gathering kernel.
+    // Two blocks fit on a multiprocessor. With 120, so does one of a kernel that gathers or rotates x.
     static constexpr int kRegisters = kRows <= 2 ? 64 : V::kFine || V::kBits == 8 ? 128 : 120;
     static constexpr int kStagingBytes = kRows * kRowBytes;  // a chunk of x, and later a pass's sums
     static constexpr int kDepth =
         ((kSharedBytes - kGathers * kLeftForInputs) / kWarps - kStagingBytes) / V::kMostItemBytes;
     static constexpr int kWarpBytes = kStagingBytes + kDepth * V::kMostItemBytes;
-};
-
-// Walks a warp's items in the order in which they are used, and copies each into the ring.
-template <typename V, typename S>
-struct Fetcher {
-    int first, end, tile, chunk;
-
-    __device__ __forceinline__ void fetch(const Matrix& w, uint32_t slot, int warp, int lane) {
-        if (first < end) {
-            const uint32_t own = tile,
-                           number = (own / kStripTiles * w.chunks + chunk) * kStripTiles + own % kStripTiles;
-            const char* from =
-                w.items + static_cast<uint64_t>(number) * static_cast<uint32_t>(w.item_bytes) + 16 * lane;
-#pragma unroll
-            for (int done = 0; done < V::kCodeBytes; done += 512) copy_async(slot + 16 * lane + done, from + done);
-            if (V::kCodeBytes + 16 * lane < w.item_bytes)
-                copy_async(slot + 16 * lane + V::kCodeBytes, from + V::kCodeBytes);
-            if (++tile == min(first + S::kPassTiles, end)) {
-                if ((chunk += S::kWarps) >= w.chunks) chunk = warp, first += S::kPassTiles;
-                tile = first;
-            }
-        }
-        commit_copies();
-    }
 };
 
 // A warp's next chunk of x, on its way in registers. Half a warp reads each row. Asynchronous copies

@@ -6,95 +6,10 @@
 //
 // With enough tiles, the grid is persistent. With few, a cluster splits each tile's depth and adds
 // up through its shared memory, in a fixed order. So there is no scratch memory and no atomic.
-#include <hopper.cuh>
-
-#include "expand.cuh"
+#include "tiled.cuh"
 
 namespace machete {
 namespace {
-
-constexpr int kStrip = kTile * kStripTiles;
-constexpr int kMostStages = 16;
-constexpr int kMostSplit = 8;
-constexpr int kParcelBytes = 32 * sizeof(float4);
-constexpr int kBand = 16;  // row tiles that run together, so that their part of x stays in L2
-
-template <int kRowCount, int kStripsEach>
-struct Tile {
-    static constexpr int kRows = kRowCount, kWarpgroups = 2, kOwnStrips = kStripsEach;
-    static constexpr int kStrips = kWarpgroups * kOwnStrips;
-    static constexpr int kConsumers = 128 * kWarpgroups;
-    static constexpr int kSums = kRows / 2;
-    static constexpr bool kTakesRegisters = kOwnStrips * kSums > 64;  // from a whole producing warpgroup
-    static constexpr int kThreads = kConsumers + (kTakesRegisters ? 128 : 32);
-    static constexpr int kResident = kRows <= 64 ? 2 : 1;
-    static constexpr int kParcels = kSums / 4 * kConsumers / 32;
-    static constexpr int kInputBytes = kRows * kChunk * 2;
-};
-
-struct Work {
-    int row_tiles, output_tiles, split, stages;
-
-    __device__ __forceinline__ int tiles() const { return row_tiles * output_tiles; }
-    __device__ __forceinline__ int2 place(int tile) const {
-        const int first = tile / (kBand * output_tiles) * kBand, height = min(kBand, row_tiles - first);
-        const int within = tile - first * output_tiles;
-        return {first + within % height, within / height};
-    }
-};
-
-struct Ring {
-    uint32_t inputs, items, barriers;
-    int stage = 0, phase = 0;
-
-    __device__ __forceinline__ uint32_t full(int number) const { return barriers + 16 * number; }
-    __device__ __forceinline__ uint32_t empty(int number) const { return barriers + 16 * number + 8; }
-    __device__ __forceinline__ void advance(int stages) {
-        if (++stage == stages) stage = 0, phase ^= 1;
-    }
-};
-
-template <typename Shape>
-__device__ __forceinline__ void produce(const Product& p, const CUtensorMap& x, const Work& work, Ring ring,
-                                        int2 depth) {
-    const Matrix& w = p.w;
-    const int strip_bytes = kStripTiles * w.item_bytes, strips = strip_count(w);
-    int expert = 0;
-    const auto copy_items = [&](int stage, int2 place, int chunk) {
-        barrier_expect(ring.full(stage), Shape::kInputBytes + Shape::kStrips * strip_bytes);
-#pragma unroll
-        for (int i = 0; i < Shape::kStrips; ++i) {
-            const int64_t number =
-                int64_t{expert * strips + min(place.y * Shape::kStrips + i, strips - 1)} * w.chunks + chunk;
-            copy_bulk(ring.items + (stage * Shape::kStrips + i) * strip_bytes, w.items + number * strip_bytes,
-                      strip_bytes, ring.full(stage));
-        }
-    };
-    int tile = blockIdx.x / work.split, ahead = p.choices ? 0 : min(work.stages, depth.y - depth.x);
-    int2 place = work.place(tile);
-    prefetch_map(x);
-#pragma unroll 1
-    for (int i = 0; i < ahead; ++i) copy_items(i, place, depth.x + i);
-    await_previous_kernel();
-    while (true) {
-        if (p.choices) expert = expert_of(p, place.x * Shape::kRows / p.rows);
-#pragma unroll 1
-        for (int chunk = depth.x; chunk < depth.y && expert >= 0; ++chunk, ring.advance(work.stages)) {
-            if (ahead > 0) {
-                --ahead;
-            } else {
-                barrier_await(ring.empty(ring.stage), ring.phase ^ 1);
-                copy_items(ring.stage, place, chunk);
-            }
-#pragma unroll
-            for (int side = 0; side < 2; ++side)
-                copy_box(ring.inputs + ring.stage * Shape::kInputBytes + side * Shape::kInputBytes / 2, x,
-                         chunk * kChunk + side * 64, place.x * Shape::kRows, ring.full(ring.stage));
-        }
-        if ((tile += gridDim.x / work.split) >= work.tiles()) return;
-        place = work.place(tile);
-    }
-}
 
 template <typename V, typename Shape>
 __device__ __forceinline__ void multiply(const Matrix& w, const Work& work, Ring& ring, const char* own_items,
@@ -274,18 +189,12 @@ CUtensorMap map_of_inputs(const Product& p, int rows) {
 
 template <typename V, typename Tiles>
 bool launch_if_asked(const Product& p, const Tiling& t, void* stream) {
-    if (t.rows != Tiles::kRows || t.outputs != Tiles::kStrips * kStrip) return false;
-    const Work work{(p.groups * p.rows + t.rows - 1) / t.rows, (p.w.outputs + t.outputs - 1) / t.outputs, t.split,
-                    t.stages};
-    if (p.choices && (p.rows % t.rows || t.split > 1)) return false;
-    const int tiles = work.row_tiles * work.output_tiles;
-    const bool covers = t.split > 1 ? Tiles::kOwnStrips == 1 && t.blocks == tiles * t.split : t.blocks <= tiles;
-    if (!covers || t.split < 1 || t.split > std::min(kMostSplit, p.w.chunks) || t.stages < 2 || t.stages > kMostStages)
-        return false;
+    const std::optional<Work> work = work_of<Tiles>(p, t);
+    if (!work) return false;
     const int ring_bytes = t.stages * (Tiles::kInputBytes + Tiles::kStrips * kStripTiles * p.w.item_bytes);
     const int shared_bytes = 1024 + ring_bytes + (t.split > 1 ? (Tiles::kParcels + t.split) * kParcelBytes : 0);
     launch<tiled_kernel<V, Tiles>>({dim3(t.blocks), Tiles::kThreads, shared_bytes, t.split}, stream, p,
-                                   map_of_inputs(p, t.rows), work);
+                                   map_of_inputs(p, t.rows), *work);
     return true;
 }
 

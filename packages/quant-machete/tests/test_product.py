@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from machete_cases import Layer, needs_gpu
+from machete_cases import Layer, needs_gpu, poisoned  # noqa: F401
 
 import quant_machete
 from quant_machete import _devices, _plan, matmul
@@ -13,14 +13,6 @@ from quant_machete import _devices, _plan, matmul
 pytestmark = needs_gpu
 DTYPES = [torch.float16, torch.bfloat16]
 EDGES = sorted({edge + step for edge in (2, 8, 16, 32, 64, 128, 256, 384, 2048) for step in (-1, 0, 1)})
-
-
-@pytest.fixture(autouse=True)
-def _poisoned(monkeypatch):
-    """So that an output which is never written cannot hold an earlier result."""
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty", lambda own, shape, **more: own.new_full(shape, 77, **more), raising=False
-    )
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -3,7 +3,9 @@
 from ._bundle import Bundle
 from ._devices import describe, unavailable_reason
 from ._linear import Linear
-from ._matmul import dequantize, matmul, matmul_grouped, matmul_many
+from ._paro_weight import ParoWeight
+from ._products import dequantize, matmul, matmul_grouped, matmul_many
+from ._qqq_weight import QqqWeight
 from ._weight import Portable, Weight, packed_bytes, prepack, unsupported_reason
 
 INTERFACE = 1
@@ -13,7 +15,9 @@ __all__ = [
     "INTERFACE",
     "Bundle",
     "Linear",
+    "ParoWeight",
     "Portable",
+    "QqqWeight",
     "Weight",
     "dequantize",
     "describe",

@@ -11,6 +11,8 @@ TILE, STRIP, CHUNK = 16, 64, 128
 _CUTS = {4: (2, 4, 2, 4, 2), 8: (4, 2, 2, 4, 2)}
 # Axes: 0 chunk, 1 vector, 2 word, 3 upper, 4 t, 5 second, 6 strip, 7 tile, 8 g, 9 odd.
 _ORDERS = {4: (6, 0, 7, 1, 8, 4, 2, 5, 3, 9), 8: (6, 0, 7, 1, 8, 4, 2, 3, 5, 9)}
+# For int8 products, `t` comes before `upper` in an input's number, so that a word holds four neighbours.
+_INT8_AXES = (2, 4, 4, 2, 2), (6, 0, 7, 1, 8, 3, 2, 4, 5, 9)
 
 
 def rounded_up(size: int, step: int) -> int:
@@ -38,18 +40,20 @@ def qweight_of(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return (sums[:count] | sums.roll(1, 0)[:count] >> 32).to(torch.int32)
 
 
-def arrange_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
+def arrange_codes(codes: torch.Tensor, bits: int, for_int8: bool = False) -> torch.Tensor:
     """uint8 `[inputs, outputs]` -> bytes `[strips, chunks, 4, 256 * bits]`."""
     codes = pad(codes, (0, -codes.shape[1] % STRIP, 0, -len(codes) % CHUNK))
     chunks, strips = len(codes) // CHUNK, codes.shape[1] // STRIP
-    fields = codes.reshape(chunks, *_CUTS[bits], strips, 4, 8, 2).permute(_ORDERS[bits])
+    cuts, order = _INT8_AXES if for_int8 else (_CUTS[bits], _ORDERS[bits])
+    fields = codes.reshape(chunks, *cuts, strips, 4, 8, 2).permute(order)
     return (fields[..., 0] | fields[..., 1] << 4 if bits == 4 else fields).reshape(strips, chunks, 4, -1)
 
 
-def restore_codes(arranged: torch.Tensor, bits: int) -> torch.Tensor:
+def restore_codes(arranged: torch.Tensor, bits: int, for_int8: bool = False) -> torch.Tensor:
     strips, chunks = arranged.shape[:2]
     fields = torch.stack([arranged & 15, arranged >> 4], -1) if bits == 4 else arranged
-    sizes, order = (chunks, *_CUTS[bits], strips, 4, 8, 2), _ORDERS[bits]
+    cuts, order = _INT8_AXES if for_int8 else (_CUTS[bits], _ORDERS[bits])
+    sizes = chunks, *cuts, strips, 4, 8, 2
     fields = fields.reshape([sizes[axis] for axis in order]).permute([order.index(axis) for axis in range(10)])
     return fields.reshape(chunks * CHUNK, strips * STRIP)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ._matmul import matmul
+from ._products import matmul
 from ._weight import Portable, Weight, prepack
 
 
@@ -15,6 +15,8 @@ class Linear(nn.Module):
 
     def __init__(self, weight: Weight) -> None:
         super().__init__()
+        if not isinstance(weight, Weight):
+            raise ValueError(f"Linear takes a Weight, not a {type(weight).__name__}; call matmul with that")
         self.packed = weight
         self.in_features, self.out_features = weight.in_features, weight.out_features
 

@@ -35,3 +35,37 @@ def product(
     grouping: Sequence[int],
     /,
 ) -> None: ...
+def round_rows(
+    x: int, stride: int, type: int, rows: int, inputs: int, to: int, scales: int, how: Sequence[int], stream: int, /
+) -> None: ...
+def qqq_widen(items: int, form: Sequence[int], to: int, stream: int, /) -> None: ...
+def qqq_product(
+    items: int,
+    channel_scales: int,
+    bias: int,
+    form: Sequence[int],
+    x: int,
+    x_stride: int,
+    row_scales: int,
+    rows: int,
+    type: int,
+    y: int,
+    plan: Sequence[int],
+    stream: int,
+    cuts: Sequence[int],
+    grouping: Sequence[int],
+    /,
+) -> None: ...
+def rotate(
+    tables: int,
+    x: int,
+    x_stride: int,
+    group_stride: int,
+    y: int,
+    choices: int,
+    sizes: Sequence[int],
+    type: int,
+    how: Sequence[int],
+    stream: int,
+    /,
+) -> None: ...

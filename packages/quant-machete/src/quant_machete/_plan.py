@@ -19,8 +19,8 @@ _CHUNK_TIMES = {
 _SPLIT_TIME = 1.5
 _STORE_TIME = 1e-4  # for each of a tile's sums
 _SHARED_BYTES = 225 << 10
-_MOST_STAGES = 16
-_MOST_STREAMED_ROWS = 64
+MOST_STAGES = 16
+MOST_STREAMED_ROWS = 64
 
 
 class Plan(NamedTuple):
@@ -32,18 +32,18 @@ class Plan(NamedTuple):
     stages: int
 
 
-def _count(size: int, step: int) -> int:
+def count(size: int, step: int) -> int:
     return -(-size // step)
 
 
 def streaming(rows: int, outputs: int, gpu: Gpu) -> Plan:
-    return Plan(2 if rows <= 2 else 8 if rows <= 8 else 16, 0, 1, min(gpu.multiprocessors, _count(outputs, TILE)), 0)
+    return Plan(2 if rows <= 2 else 8 if rows <= 8 else 16, 0, 1, min(gpu.multiprocessors, count(outputs, TILE)), 0)
 
 
 def _streaming_time(inputs: int, outputs: int, gpu: Gpu) -> float:
     """For 9 to 16 rows, on the tilings' scale. Eight warps take turns at the chunks, and read x per three tiles."""
-    tiles = _count(outputs, TILE * gpu.multiprocessors)
-    return 0.8 + _count(inputs, 8 * CHUNK) * (0.58 * _count(tiles, 3) + 0.33 * tiles)
+    tiles = count(outputs, TILE * gpu.multiprocessors)
+    return 0.8 + count(inputs, 8 * CHUNK) * (0.58 * count(tiles, 3) + 0.33 * tiles)
 
 
 class Gathering(NamedTuple):
@@ -67,19 +67,19 @@ def gathers_itself(plan: Plan, rows: int, inputs: int, gpu: Gpu) -> bool:
 
 def tilings(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Iterator[tuple[float, Plan]]:
     """Each plan that is worth considering, with its expected time."""
-    chunks, sms = _count(inputs, CHUNK), gpu.multiprocessors
+    chunks, sms = count(inputs, CHUNK), gpu.multiprocessors
     for (height, width), times in _CHUNK_TIMES.items():
-        tiles, stage = _count(rows, height) * _count(outputs, width), 2 * height * CHUNK + width // TILE * item_bytes
+        tiles, stage = count(rows, height) * count(outputs, width), 2 * height * CHUNK + width // TILE * item_bytes
         for split, clusters in enumerate(gpu.clusters[:chunks], 1):
-            each = _count(tiles * split, sms)
+            each = count(tiles * split, sms)
             # A block that has its multiprocessor to itself takes all the shared memory, so that it stays so.
             together = min(each, len(times))
             inbox = (4 * height * width + 512 * split) * (split > 1)
-            stages = min((_SHARED_BYTES // together - 2048 - inbox) // stage, _MOST_STAGES)
+            stages = min((_SHARED_BYTES // together - 2048 - inbox) // stage, MOST_STAGES)
             if split > 1 and (tiles > together * clusters or tiles * split > 1.7 * sms or width > 128 or stages < 3):
                 continue
             chunk_time = each // together * times[together - 1] + each % together * times[0]
-            time = _count(chunks, split) * chunk_time + each * height * width * _STORE_TIME
+            time = count(chunks, split) * chunk_time + each * height * width * _STORE_TIME
             yield (
                 time + _SPLIT_TIME * (split > 1),
                 Plan(height, width, split, min(tiles * split, together * sms), stages),
@@ -90,7 +90,7 @@ def tilings(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> 
 def plan(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Plan | None:
     """None if the weight is best expanded for a plain product."""
     if not gpu.clusters:
-        return streaming(rows, outputs, gpu) if rows <= _MOST_STREAMED_ROWS else None
+        return streaming(rows, outputs, gpu) if rows <= MOST_STREAMED_ROWS else None
     if rows <= 8:
         return streaming(rows, outputs, gpu)
     time, best = min(tilings(rows, inputs, outputs, item_bytes, gpu))
@@ -105,9 +105,11 @@ def grouped(groups: int, rows: int, inputs: int, outputs: int, item_bytes: int, 
         for time, own in tilings(groups * rows, inputs, outputs, item_bytes, gpu)
         if own.split == 1 and rows % own.rows == 0
     ]
-    if fitting:
-        return min(fitting)[1]
-    whole = streaming(rows, outputs, gpu)
+    return min(fitting)[1] if fitting else shared_among(groups, rows, streaming(rows, outputs, gpu), gpu)
+
+
+def shared_among(groups: int, rows: int, whole: Plan, gpu: Gpu) -> Plan:
+    """A streaming plan for each of the groups, whose blocks all run at once."""
     return whole._replace(
-        blocks=max(1, min(whole.blocks, 2 * gpu.multiprocessors // (groups * _count(rows, whole.rows))))
+        blocks=max(1, min(whole.blocks, 2 * gpu.multiprocessors // (groups * count(rows, whole.rows))))
     )

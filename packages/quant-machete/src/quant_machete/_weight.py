@@ -10,7 +10,8 @@ from . import _layout
 from ._layout import CHUNK, STRIP, TILE, rounded_up
 
 MOST_FEATURES = 1 << 20
-_AT_ONCE = 1 << 24
+AT_ONCE = 1 << 24
+FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 class Portable(NamedTuple):
@@ -45,6 +46,12 @@ def packed_bytes(in_features: int, out_features: int, bits: int, group_size: int
     return items * _item_bytes(bits, group_size, has_zeros)
 
 
+def complete(tensor: torch.Tensor) -> None:
+    """The kernels read weights early, while the kernel before them still runs, so those must be complete."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """Made by `prepack`. Its layout is for this release's kernels alone: to save it, `unpack` it."""
@@ -64,9 +71,7 @@ class Weight:
     """Of the scales and the bias that were given."""
 
     def __post_init__(self) -> None:
-        # The kernels read weights early, while the kernel before them still runs, so those must be complete.
-        if self.items.is_cuda:
-            torch.cuda.current_stream(self.items.device).synchronize()
+        complete(self.items)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -80,7 +85,7 @@ class Weight:
         k, n, width, groups, zero, bfloat = self.form
         code_bytes, numbers = TILE * CHUNK * width // 8, torch.arange(k, device=self.items.device)
         back = numbers if self.order is None else self.order.argsort()
-        parts = self.items[..., :code_bytes].split(max(_AT_ONCE // (k * STRIP), 1))
+        parts = self.items[..., :code_bytes].split(max(AT_ONCE // (k * STRIP), 1))
         qweight = torch.cat(
             [_layout.qweight_of(_layout.restore_codes(part, width)[back], self.bits) for part in parts], 1
         )
@@ -120,7 +125,7 @@ def unsupported_reason(
     return None
 
 
-def _require(
+def require(
     name: str,
     tensor: torch.Tensor | None,
     shape: tuple[int, ...],
@@ -145,12 +150,12 @@ def _checked_size(given: Portable, bits: int, group_size: int, in_features: int 
     n, device = qweight.shape[1], qweight.device
     if not (0 < k <= MOST_FEATURES and 0 < n <= MOST_FEATURES):
         raise ValueError(f"the layer is {k} -> {n}; each size must be from 1 to {MOST_FEATURES}")
-    floats, grid = (torch.float16, torch.bfloat16, torch.float32), (1 if group_size == -1 else -(-k // group_size), n)
-    _require("qweight", qweight, (-(-k * bits // 32), n), (torch.int32,), device)
-    _require("scales", scales, grid, floats, device)
-    _require("zeros", zeros, grid, (torch.uint8, torch.int16, torch.int32, torch.int64), device)
-    _require("g_idx", g_idx, (k,), (torch.int32, torch.int64), device)
-    _require("bias", bias, (n,), floats, device)
+    grid = 1 if group_size == -1 else -(-k // group_size), n
+    require("qweight", qweight, (-(-k * bits // 32), n), (torch.int32,), device)
+    require("scales", scales, grid, FLOATS, device)
+    require("zeros", zeros, grid, (torch.uint8, torch.int16, torch.int32, torch.int64), device)
+    require("g_idx", g_idx, (k,), (torch.int32, torch.int64), device)
+    require("bias", bias, (n,), FLOATS, device)
     if zeros is not None and not 0 <= int(zeros.min()) <= int(zeros.max()) < 2**bits:
         raise ValueError(f"zeros must be from 0 to {2**bits - 1}: one for each group and output, not packed")
     if reason := unsupported_reason(bits, group_size, scales=scales, g_idx=g_idx):
@@ -187,7 +192,7 @@ def prepack(
         _item_bytes(bits, group_size, zeros is not None),
     )
     items, code_bytes = torch.empty(shape, dtype=torch.uint8, device=device), TILE * CHUNK * width // 8
-    step = max(_AT_ONCE // (k * STRIP), 1)
+    step = max(AT_ONCE // (k * STRIP), 1)
     for part, columns in zip(items.split(step), qweight.split(step * STRIP, 1), strict=True):
         codes = _layout.codes_of(columns, bits, k)
         part[..., :code_bytes] = _layout.arrange_codes(codes if order is None else codes[order], width)
