@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import types
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from safetensors.torch import load_file
 from tiny_models import FIXTURES, edit_config, edit_tensors, error, needs_gpu
 
 import quant_core
-from quant_core import QuantError
+from quant_core import QuantError, _kernels
 from quant_core.formats import _paro, _qqq
+from quant_core.runtime import _backends
 
 ROOT = FIXTURES / "qqq-paro"
 QQQ, PER_CHANNEL, PARO = NAMES = ["qqq-4bit-g128", "qqq-4bit-perchannel", "paroquant-4bit-g128"]
@@ -66,6 +68,7 @@ def test_a_padded_qqq_layer_rounds_each_token_by_itself(device):
     unit = x.float().abs().amax(1, keepdim=True).clamp_min(1e-9) / 127
     expected = (x / unit).round() @ (16.0 * (codes.int() - 8)) * unit * scales + bias
     assert all(error(found, row) < 1e-3 for found, row in zip(layer(x.to(device)), expected, strict=True))
+    assert all(torch.equal(tensor, tensors[suffix]) for suffix, tensor in layer.state_dict().items())
 
 
 def test_the_rotation_turns_one_pair_after_another():
@@ -110,3 +113,64 @@ def test_a_config_with_a_rotation_of_the_whole_model_is_refused(tmp_path):
     edit_config(folder, lambda config: config.pop("quantization_config"))
     with pytest.raises(QuantError, match="sets rotation"):
         quant_core.load(folder, "cpu")
+
+
+def layer_of(name, device="cpu", **options):
+    tensors = {suffix: tensor.to(device) for suffix, tensor in layer_tensors(name).items()}
+    return quant_core.linear(tensors, {"quant_method": name.split("-")[0]}, **options)
+
+
+@pytest.mark.parametrize(("name", "title"), [(QQQ, "QQQ"), (PARO, "ParoQuant")])
+def test_the_fallback_gives_its_reason(monkeypatch, name, title):
+    layer, gpu, announced = layer_of(name), torch.device("cuda"), []
+    monkeypatch.setattr(_backends, "announce_fallback", lambda *words: announced.append(words))
+    layer(torch.ones(256))
+    assert announced == [(title, "quant-machete is for GPUs")]
+    older = _kernels.Kernels(types.SimpleNamespace(unavailable_reason=lambda _: None), version="0.2.0")
+    monkeypatch.setattr(_kernels, "find", lambda _: older)
+    assert f"quant-machete 0.2.0 has no kernels for {title}" in layer.choose("auto", gpu, None).reason
+    with pytest.raises(QuantError, match=r"upgrade it to 0\.3"):
+        layer.choose("machete", gpu, None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_native_engine_holds_the_file_s_tensors(monkeypatch, name):
+    """Packing is torch's work, so it needs no GPU."""
+    pytest.importorskip("quant_machete", reason="quant-machete is not installed")
+    layers = [layer_of(name), layer_of(name)]
+    assert layers[0].memory_bytes(layers[0].choice) == sum(tensor.nbytes for tensor in layers[0].buffers())
+    monkeypatch.setattr("quant_core.runtime._engines._absence", lambda _: None)
+    for layer in layers:
+        layer.start("machete", None)
+    assert layer.memory_bytes(layer.choice) == sum(tensor.nbytes for tensor in layer.buffers())
+    assert layer.together([layers])
+    saved = layer.state_dict()
+    assert all(saved[key].dtype == t.dtype and torch.equal(saved[key], t) for key, t in layer_tensors(name).items())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_the_kernels_agree_with_the_reference(name):
+    reference, layer = layer_of(name, backend="torch"), layer_of(name).cuda()
+    assert layer.backend == "machete"
+    for rows, dtype in [(1, torch.float16), (9, torch.bfloat16), (200, torch.float16), (70, torch.float32)]:
+        x, gradient = torch.randn(rows, 256).to(dtype), torch.randn(rows, 128).to(dtype)
+        inputs = x.cuda().requires_grad_(), x.requires_grad_()
+        found, expected = layer(inputs[0]), reference(x)
+        torch.autograd.backward([found, expected], [gradient.cuda(), gradient])
+        limit = max(torch.finfo(dtype).eps, 1e-5)
+        assert error(found, expected) < limit
+        assert error(inputs[0].grad, x.grad) < limit
+    assert layer.cpu().backend == "torch"
+    assert torch.equal(layer(x), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_siblings_share_their_launches_in_one_graph(name):
+    model = quant_core.load(ROOT / name, "cuda", "float16", backend="machete")
+    attention, ids = model.model.layers[0].self_attn, torch.arange(5, device="cuda")[None]
+    assert attention.q_proj.team.product() is not None
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits)

@@ -22,6 +22,7 @@ class Kernels:
 
     module: Any = None
     problem: str | None = None
+    version: str = ""
 
     def unavailable_reason(self, device: torch.device) -> str | None:
         reason: str | None = self.problem or self.module.unavailable_reason(device)
@@ -45,7 +46,7 @@ def find(name: str) -> Kernels:
         )
     if entry.dist and tuple(map(int, re.findall(r"\d+", entry.dist.version)[:2])) < _OLDEST[name]:
         return Kernels(problem=f"{PACKAGES[name]} {entry.dist.version} is too old for this quant-core; upgrade it")
-    return Kernels(module)
+    return Kernels(module, version=entry.dist.version if entry.dist else "")
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:

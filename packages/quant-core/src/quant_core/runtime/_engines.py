@@ -1,7 +1,9 @@
-"""The ways to run an integer weight, and the choice among them."""
+"""The ways to run an integer weight, and the choice among them. QQQ and ParoQuant build on these."""
 
+import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
@@ -22,12 +24,12 @@ class Engine(Protocol):
     def tensors(self) -> dict[str, torch.Tensor]:
         """What it holds. The codes are called `words`."""
 
-    def weight(self) -> IntegerWeight:
+    def weight(self) -> Any:
         """Exactly what it was made from."""
 
 
 class Reference:
-    def __init__(self, weight: IntegerWeight) -> None:
+    def __init__(self, weight: Any) -> None:
         self._weight = weight
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -36,25 +38,31 @@ class Reference:
     def tensors(self) -> dict[str, torch.Tensor]:
         return self._weight.tensors()
 
-    def weight(self) -> IntegerWeight:
+    def weight(self) -> Any:
         return self._weight
 
 
-class Machete:
+class Native:
+    """Holds a weight of quant-machete, of any kind."""
+
+    can_share = True
+
     def __init__(self, packed: Any) -> None:
         self.packed, self._matmul = packed, _kernels.find("machete").module.matmul
-
-    @classmethod
-    def prepack(cls, weight: IntegerWeight) -> Self:
-        tensors = weight.words, weight.scales, weight.zeros, weight.groups, weight.bias
-        form = {"bits": weight.bits, "group_size": weight.group_size, "in_features": weight.in_features}
-        return cls(_kernels.find("machete").module.prepack(*tensors, **form))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._matmul(x, self.packed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {"words" if name == "items" else name: tensor for name, tensor in self.packed.tensors().items()}
+
+
+class Machete(Native):
+    @classmethod
+    def prepack(cls, weight: IntegerWeight) -> Self:
+        tensors = weight.words, weight.scales, weight.zeros, weight.groups, weight.bias
+        form = {"bits": weight.bits, "group_size": weight.group_size, "in_features": weight.in_features}
+        return cls(_kernels.find("machete").module.prepack(*tensors, **form))
 
     def weight(self) -> IntegerWeight:
         packed = self.packed
@@ -63,26 +71,39 @@ class Machete:
 
 def bundled(experts: Sequence[Sequence[Any]]) -> tuple[Product, list[Engine]] | None:
     """One launch for quant-machete's engines, and those that take their places. None if they are too unlike."""
-    kernels = _kernels.find("machete").module
-    if not all(isinstance(engine, Machete) for engines in experts for engine in engines):
+    kernels, engines = _kernels.find("machete").module, [copy.copy(engine) for own in experts for engine in own]
+    if not all(isinstance(engine, Native) and engine.can_share for engine in engines):
         return None
     try:
-        bundle = kernels.Bundle([[engine.packed for engine in engines] for engines in experts])
+        bundle = kernels.Bundle([[engine.packed for engine in own] for own in experts])
     except ValueError:
         return None
-    engines: list[Engine] = [Machete(weight) for weights in bundle.weights for weight in weights]
+    for engine, packed in zip(engines, itertools.chain(*bundle.weights), strict=True):
+        engine.packed = packed
     if len(experts) == 1:
         return functools.partial(kernels.matmul_many, bundle=bundle), engines
     return Grouped(kernels.matmul_grouped, bundle), engines
 
 
-def _machete_problem(weight: IntegerWeight, device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return "quant-machete is for GPUs"
-    kernels = _kernels.find("machete")
-    return kernels.unavailable_reason(device) or kernels.module.unsupported_reason(
+def machete_problem(weight: IntegerWeight, device: torch.device) -> str | None:
+    return _absence(device) or _kernels.find("machete").module.unsupported_reason(
         weight.bits, weight.group_size, scales=weight.scales, g_idx=weight.groups
     )
+
+
+def _absence(device: torch.device) -> str | None:
+    return _kernels.find("machete").unavailable_reason(device) if device.type == "cuda" else "quant-machete is for GPUs"
+
+
+def kind_problem(kind: str, name: str, device: torch.device, *form: Any) -> str | None:
+    """Why quant-machete cannot run this form of the format `name`, as its class `kind`."""
+    if absence := _absence(device):
+        return absence
+    kernels = _kernels.find("machete")
+    if not hasattr(kernels.module, kind):
+        return f"quant-machete {kernels.version} has no kernels for {name}; upgrade it to 0.3 or later"
+    reason: str | None = getattr(kernels.module, kind).unsupported_reason(*form)
+    return reason
 
 
 def choose(
@@ -95,7 +116,7 @@ def choose(
     if is_forced:
         return _backends.choose(backend, device, "bitblas", bitblas_problem), bitblas
     # quant-machete is the faster wherever both fit, at 2 bits too.
-    choice = _backends.choose(backend, device, "machete", lambda: _machete_problem(weight, device))
+    choice = _backends.choose(backend, device, "machete", lambda: machete_problem(weight, device))
     if not choice.is_fallback:
         return choice, Machete.prepack if choice.backend == "machete" else Reference
     if on_gpu and _kernels.find("bitblas").module:
