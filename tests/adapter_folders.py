@@ -39,10 +39,13 @@ def edit(folder, change):
 
 def hooked(model, folder):
     tensors = load_file(folder / _adapter.WEIGHTS, str(model.device))
-    for name in sizes_of(model):
+    for name, module in model.named_modules():
         if _adapter.keys(name)[0] in tensors:
             a, b = (tensors[key].float() for key in _adapter.keys(name))
-            model.get_submodule(name).register_forward_hook(
-                lambda _, inputs, y, a=a, b=b: (y + inputs[0].float() @ a.T @ b.T).to(y.dtype)
-            )
+            if name.endswith(".gate"):
+                module.weight.data += b @ a
+            else:
+                module.register_forward_hook(
+                    lambda _, inputs, y, a=a, b=b: (y + inputs[0].float() @ a.T @ b.T).to(y.dtype)
+                )
     return model

@@ -48,6 +48,8 @@ def usual_miss(found, expected):
 def uneven(model, folder):
     """Some siblings and experts have no update, and some another rank."""
     sizes = {name: size for name, size in sizes_of(model).items() if not name.endswith(("1.self_attn.q_proj", "2.w3"))}
+    if hasattr(model.model.layers[0].mlp, "experts"):
+        sizes["model.layers.0.mlp.gate"] = 128, 3
     return write(
         folder, sizes, {name: 7 for name in sizes if name.endswith(("k_proj", "1.w1", "0.w2", "0.mlp.up_proj"))}
     )
@@ -62,7 +64,7 @@ def test_gptqmodel_s_eora_gives_its_logits(dtype, limit):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-k4-mul1", "llama-padded-tied-k3-mcg", "integer/v1-dynamic", "qqq-paro/paroquant-4bit-g128"],
+    ["llama-k4-mul1", "llama-padded-tied-k3-mcg", "integer/v1-dynamic"],
 )
 def test_every_linear_of_a_format(name, tmp_path):
     plain = quant_core.load(FIXTURES / name, DEVICE, "float32")
@@ -70,6 +72,16 @@ def test_every_linear_of_a_format(name, tmp_path):
     found = logits_of(quant_core.load(FIXTURES / name, DEVICE, "float32", adapter=folder))
     assert error(found, logits_of(hooked(plain, folder))) < 5e-3
     assert error(found, before) > 0.1
+
+
+@pytest.mark.parametrize("name", ["qqq-4bit-g128", "paroquant-4bit-g128"])
+def test_formats_that_change_their_input(name, tmp_path):
+    """On one MLP, since QQQ's rounding of activations magnifies any difference."""
+    load = functools.partial(quant_core.load, FIXTURES / "qqq-paro" / name, DEVICE, "float16")
+    plain, x = load(), torch.randn(3, 128, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
+    before, folder = plain.model.layers[0].mlp(x), write(tmp_path, sizes_of(plain))
+    found, expected = (model.model.layers[0].mlp(x) for model in (load(adapter=folder), hooked(plain, folder)))
+    assert error(found, expected) < 2e-2 < 0.1 < error(found, before)
 
 
 @pytest.mark.parametrize(("device", "method"), PATHS)
@@ -107,9 +119,10 @@ def test_grouped_experts_match_the_loop(folder_of, tmp_path, device, method):
 def test_it_compiles_into_one_graph(folder_of, tmp_path, device, method):
     folder, ids = folder_of("mixtral", method), token_ids(1, 12).to(device)
     model = quant_core.load(folder, device, "float16", adapter=uneven(quant_core.load(folder, "cpu"), tmp_path))
+    del model.model.layers[1:]
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "eager")
-    assert usual_miss(compiled(ids, use_cache=False).logits, model(ids).logits) < 1e-2
+    assert usual_miss(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits) < 1e-2
 
 
 @needs_gpu

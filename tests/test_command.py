@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import adapter_folders
 import pytest
 import torch
 from tiny_models import FIXTURES, build, save, tokenizer
@@ -186,3 +187,17 @@ def test_mistakes_give_one_message(quant, home, monkeypatch, arguments, message)
 
 def test_control_characters_are_shown_as_text():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+def test_the_commands_apply_an_adapter(quant, home, tmp_path):
+    adapter = adapter_folders.write(tmp_path / "adapter", {"lm_head": (96, 260)}, lora_alpha=40)
+    evaluate = ["eval", home / "in", "--reference", home / "in", "--text", home / "text.txt", "--rows", 1]
+    (scores,) = json.loads(quant(*evaluate, "--adapter", adapter, "--json")[1])
+    assert (scores["kl"] > 0.1, scores["adapter"]) == (True, str(adapter))
+    assert "applied to each model, and not to the reference" in quant(*evaluate, "--adapter", adapter)[1]
+    generate = ["generate", home / "out", "Why?", "--max-new-tokens", 6]
+    assert quant(*generate)[1] != quant(*generate, "--adapter", adapter)[1]
+    bench = ["bench", home / "out", "--prompt-tokens", 2, "--new-tokens", 1, "--dtype", "float32", "--json"]
+    plain, adapted = (json.loads(quant(*bench, *more)[1]) for more in ([], ["--adapter", adapter]))
+    assert adapted["model_bytes"] - plain["model_bytes"] == 4 * 4 * (96 + 260)
+    assert "is not a PEFT adapter" in quant(*generate, "--adapter", home / "in")[0]

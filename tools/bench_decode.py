@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import itertools
 import json
+from pathlib import Path
 from typing import Any
 
 import random_models
@@ -12,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from quant_core.cli._bench import measure
 from quant_core.models import _internals
 from quant_core.models._experts import default_projections, is_stacked_experts
+from quant_core.runtime._adapter import LowRank
+from quant_core.runtime._adapter_folder import Fitted
 from quant_core.runtime._install import start_layers
 from quant_core.runtime._layer import format_of
 from quant_core.runtime._routed import RoutedExperts
@@ -37,7 +41,18 @@ def random_tensors(form: str, k: int, n: int, bits: int) -> dict[str, torch.Tens
     }
 
 
-def build(shape: str, blocks: int, form: str, device: torch.device) -> Any:
+def random_adapter(model: Any, rank: int, device: torch.device) -> Fitted:
+    """On every linear but the head. Plain experts are no linears."""
+    updates = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            shapes = (rank, module.in_features), (module.out_features, rank)
+            halves = (torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.01) for shape in shapes)
+            updates[name] = LowRank(*halves)
+    return Fitted(Path("random"), updates, {})
+
+
+def build(shape: str, blocks: int, form: str, device: torch.device, rank: int = 0) -> Any:
     """At 4 bits, with the head as each method leaves it by default: 6 bits for EXL3, and otherwise plain."""
     config = AutoConfig.for_model(**random_models.SHAPES[shape], num_hidden_layers=blocks)
     with torch.device("meta"):
@@ -61,6 +76,8 @@ def build(shape: str, blocks: int, form: str, device: torch.device) -> Any:
             values = torch.empty_like(header, device=device).normal_(float(header.ndim == 1), 0.02)
             setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
     _internals.rebuild_buffers(model, [model.model.rotary_emb], device)
+    if rank:
+        random_adapter(model, rank, device).attach(model)
     start_layers(model.eval(), layers, "auto", torch.bfloat16)
     return model
 
@@ -72,13 +89,15 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=["bfloat16", *CONFIGS], default=["bfloat16", *CONFIGS])
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512])
     parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--adapter-ranks", type=int, nargs="+", default=[0], help="0 is no adapter")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     options = parser.parse_args()
-    for form in options.formats:
+    for form, rank in itertools.product(options.formats, options.adapter_ranks):
         torch.manual_seed(0)
-        model = build(options.shape, options.blocks, form, options.device)
+        model = build(options.shape, options.blocks, form, options.device, rank)
         for tokens in options.prompt_tokens:
-            print(json.dumps({"format": form, **measure(model, tokens, options.new_tokens, True)}), flush=True)
+            figures = measure(model, tokens, options.new_tokens, True)
+            print(json.dumps({"format": form, "adapter_rank": rank, **figures}), flush=True)
         del model
         gc.collect()
 

@@ -19,7 +19,7 @@ _HALVES = (".lora_A.weight", ".lora_B.weight")
 _BASE = ".base_layer."
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
 }
 _WITHOUT_EFFECT = {
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
@@ -137,6 +137,13 @@ class Settings:
         self._ranks = self._rules(settings, "r", "rank_pattern", _rank)
         self._alphas = self._rules(settings, "lora_alpha", "alpha_pattern", _alpha)
         self._targets, self._excluded = (_Selection(settings, name) for name in ("target_modules", "exclude_modules"))
+        self._weights = _Selection(
+            {"target_parameters": _listed(settings, "target_parameters", str)}, "target_parameters"
+        )
+        if others := sorted(name for name in self._weights.names if not name.endswith(".weight")):
+            raise QuantError(
+                f"it sets target_parameters to {some(others)}; of those, only routers' weights are supported"
+            )
         self._blocks = _listed(settings, "layers_to_transform", int)
         lists = [rf"(?:^|.*?\.){name}" for name in _listed(settings, "layers_pattern", str)] or [r".*?\.[^.]*"]
         self._numberings = [_compiled("layers_pattern", rf"{start}\.(?P<number>\d+)\.") for start in lists]
@@ -156,12 +163,23 @@ class Settings:
         alpha = next(alpha for pattern, alpha in self._alphas if any(map(pattern.match, spellings)))
         return alpha / (math.sqrt(self.rank(spellings)) if self._is_stabilised else self.rank(spellings))
 
-    def targets(self, spellings: Sequence[str]) -> bool:
-        """Without `target_modules`, or with "all-linear", the tensors alone decide."""
+    def targeted(self, spellings: Sequence[str], is_router: bool) -> list[str]:
+        """The names that its rank and scale go by. Raises if PEFT would pass over its tensors."""
+        weights = [f"{name}.weight" for name in spellings]
+        if is_router and any(name in self._weights for name in weights):
+            return weights
+        if not self._targets_module(spellings):
+            raise QuantError(f"it has tensors, but target_modules and the other filters of {CONFIG} leave it out")
+        return list(spellings)
+
+    def _targets_module(self, spellings: Sequence[str]) -> bool:
+        """Without any targets, or with "all-linear", the tensors alone decide."""
         if any(name in self._excluded for name in spellings):
             return False
         names = self._targets.names
-        if not names or (self._targets.expression and self._targets.expression.pattern.lower() == "all-linear"):
+        if not names:
+            return not self._weights.names
+        if self._targets.expression and self._targets.expression.pattern.lower() == "all-linear":
             return True
         return any(name in names or (name in self._targets and self._is_in_a_block(name)) for name in spellings)
 

@@ -42,5 +42,18 @@ def set_matrix(linear: Any, matrix: torch.Tensor) -> None:
     linear.weight = nn.Parameter(weight.to(linear.weight.dtype).contiguous(), requires_grad=False)
 
 
+def routers_in(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The `[out, in]` weights of the modules beside experts that are no linears, since they also choose."""
+    return {
+        f"{parent}.{name}": weight
+        for parent, module in model.named_modules()
+        if hasattr(module, "experts")
+        for name, child in module.named_children()
+        if isinstance(weight := getattr(child, "weight", None), nn.Parameter)
+        and weight.ndim == 2
+        and not is_linear(child)
+    }
+
+
 def linears_in(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     return {name: child for name, child in module.named_modules(prefix=prefix) if is_linear(child)}

@@ -1,12 +1,44 @@
 """What an adapter adds to a linear's output: for one layer, for siblings, and for a layer's experts."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.nn.functional import linear
 
 Outputs = list[torch.Tensor]
+_beside: ContextVar[torch.cuda.Stream | None] = ContextVar("beside", default=None)
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each GPU, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def overlapped(device: torch.device) -> Iterator[None]:
+    """For a CUDA graph: `x A^T` runs beside the layer's own product. Without a graph, the host would pay for that."""
+    token = _beside.set(_second_stream(device))
+    try:
+        yield
+    finally:
+        _beside.reset(token)
+
+
+def _both(x: torch.Tensor, product: Callable[[], Any], update: Callable[[], Any]) -> tuple[Any, Any]:
+    if torch.compiler.is_compiling() or (stream := _beside.get()) is None or stream.device != x.device:
+        return product(), update()
+    main = torch.cuda.current_stream(x.device)
+    stream.wait_stream(main)
+    with torch.cuda.stream(stream):
+        inner = update()
+    outputs = product()
+    main.wait_stream(stream)
+    return outputs, inner
 
 
 class LowRank:
@@ -31,10 +63,11 @@ class LowRank:
         if self.a.device != device and not torch.compiler.is_compiling():
             self.move(lambda tensor: tensor.to(device))
 
-    def added(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """`y` may be changed."""
+    def added(self, product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        """`product(x)` with the update. It must give a new tensor."""
         self.follow(x.device)
-        return _plus(y, linear(x, self.a.to(x)), self.b)
+        y, inner = _both(x, lambda: product(x), lambda: linear(x, self.a.to(x)))
+        return _plus(y, inner, self.b)
 
 
 def _plus(y: torch.Tensor, inner: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -55,7 +88,7 @@ class Shared:
             update.a = part
 
     def __call__(self, x: torch.Tensor) -> Outputs:
-        outputs, inner = list(self._product(x)), linear(x, self._a.to(x))
+        outputs, inner = _both(x, lambda: list(self._product(x)), lambda: linear(x, self._a.to(x)))
         for (number, update), part in zip(self._updates, inner.split(self._ranks, -1), strict=True):
             outputs[number] = _plus(outputs[number], part, update.b)
         return outputs
@@ -88,9 +121,12 @@ class Stacked:
                 update.a, update.b = a[expert, :rank].copy_(update.a), b[expert, :, :rank].copy_(update.b)
 
     def __call__(self, x: torch.Tensor, choices: torch.Tensor) -> Outputs:
-        outputs, chosen = list(self._product(x, choices)), choices.clamp(0, self._none)
-        a, b = (stack.index_select(0, chosen).to(x.dtype) for stack in (self._a, self._b))
-        inner = torch.bmm(x, a.mT).to(x.dtype)
+        def gathered() -> tuple[torch.Tensor, torch.Tensor]:
+            chosen = choices.clamp(0, self._none)
+            a, b = (stack.index_select(0, chosen).to(x.dtype) for stack in (self._a, self._b))
+            return torch.bmm(x, a.mT).to(x.dtype), b
+
+        outputs, (inner, b) = _both(x, lambda: list(self._product(x, choices)), gathered)
         for number, part, own in zip(self._numbers, inner.split(self._ranks, 2), b.split(self._widths, 1), strict=True):
             y, own = outputs[number], own[..., : part.shape[2]].mT
             outputs[number] = y.baddbmm(part, own) if torch.compiler.is_compiling() else y.baddbmm_(part, own)

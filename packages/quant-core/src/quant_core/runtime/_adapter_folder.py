@@ -15,11 +15,11 @@ from ..formats import _adapter
 from ..formats._adapter import CONFIG, FOLDER, PICKLED, WEIGHTS
 from ..models._checkpoint import Checkpoint, read_json
 from ..models._experts import matrices_of
-from ..models._linears import linears_in, matrix_of
+from ..models._linears import linears_in, matrix_of, routers_in
 from ..models._tensor_files import Tensors
 from ..models._whole import never_called
 from ._adapter import LowRank
-from ._adapter_plain import AdaptedExperts, adapted_linear
+from ._adapter_plain import AdaptedExperts, adapted_module
 from ._install import Installed
 from ._packed import PackedLinear
 
@@ -57,6 +57,8 @@ class _Linears:
         self._names, stored = installed.names, installed.stored_names
         self.sizes = {name: tuple(matrix_of(linear).shape) for name, linear in linears_in(model).items()}
         self.sizes |= {name: (layer.in_features, layer.out_features) for name, layer in installed.layers.items()}
+        self.routers = routers_in(model)
+        self.sizes |= {name: tuple(weight.T.shape) for name, weight in self.routers.items()}
         self.in_stacks: dict[str, tuple[str, int, int]] = {}
         """For plain experts: their module, and the numbers of the expert and of the projection."""
         for parent, stacked in self._names.experts.items():
@@ -103,14 +105,13 @@ class Adapter:
                     if name is None or name in updates:
                         raise QuantError(f"it is a second spelling of {name}")
                     a, b = (tensors[key] for key in self._pairs[spelling])
-                    updates[name] = self._update([name, spelling], a, b, linears.sizes[name], dtype)
+                    spellings = self._settings.targeted([name, spelling], name in linears.routers)
+                    updates[name] = self._update(spellings, a, b, linears.sizes[name], dtype)
         return Fitted(self.folder, updates, linears.in_stacks)
 
     def _update(
         self, spellings: list[str], a: torch.Tensor, b: torch.Tensor, sizes: tuple[int, ...], dtype: torch.dtype
     ) -> LowRank:
-        if not self._settings.targets(spellings):
-            raise QuantError(f"it has tensors, but target_modules and the other filters of {CONFIG} leave it out")
         rank = self._settings.rank(spellings)
         for half, tensor, shape in (("lora_A", a, [rank, sizes[0]]), ("lora_B", b, [sizes[1], rank])):
             if list(tensor.shape) != shape:
@@ -161,7 +162,7 @@ class Fitted:
             elif isinstance(module := model.get_submodule(name), PackedLinear):
                 module.adapter = update
             else:
-                self._plain[name] = adapted_linear(module, update)
+                self._plain[name] = adapted_module(module, update)
                 model.set_submodule(name, self._plain[name])
         model.register_state_dict_pre_hook(functools.partial(_say_left_out, self._folder))
 

@@ -12,6 +12,7 @@ from .._errors import QuantError, first_line, log
 from ..models import _internals
 from ..models._stepping import fewer_kernels
 from ..models._whole import growing_attention
+from ._adapter import overlapped
 
 _HEADROOM = 1024
 Choose = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -85,7 +86,7 @@ class Decoder:
         self._token, graph, stream = token[None].clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(token.device)
         stream.wait_stream(torch.cuda.current_stream(token.device))
         try:
-            with torch.cuda.stream(stream), fewer_kernels(self._model):
+            with torch.cuda.stream(stream), fewer_kernels(self._model), overlapped(token.device):
                 if (cache := _internals.fixed_cache(self._cache, self._room, position)) is None:
                     return False
                 self._run(self._token, cache)  # libraries set themselves up

@@ -87,8 +87,10 @@ class PackedLinear(nn.Linear, ABC):
         y = None if self.team is None else self.team.output(self, x)
         if y is not None:
             return y
-        y = frozen_product(x, self.alone, self.matrix) if self.backend == "torch" else self.alone(x)
-        return y if self.adapter is None else self.adapter.added(x, y)
+        return self._unadapted(x) if self.adapter is None else self.adapter.added(self._unadapted, x)
+
+    def _unadapted(self, x: torch.Tensor) -> torch.Tensor:
+        return frozen_product(x, self.alone, self.matrix) if self.backend == "torch" else self.alone(x)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)

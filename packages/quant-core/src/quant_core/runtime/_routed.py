@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from ..models._experts import SplitExperts
+from ._adapter_peft import split_joined
 from ._teams import Product, Team
 
 _MOST_SLOTS = 1 << 22
@@ -122,6 +123,10 @@ class RoutedExperts(SplitExperts):
             )
             y = run(hidden_states[sources].unflatten(0, (-1, rows)), choices)[places]
         return (y.unflatten(0, (tokens, top)) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        split_joined(self, self.names, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._checked = None
