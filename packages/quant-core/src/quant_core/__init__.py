@@ -5,9 +5,12 @@ names in `__all__` are public.
 """
 
 from ._errors import QuantError
+from .methods._awq import AWQ
 from .methods._exl3 import EXL3
 from .methods._gptq import GPTQ
 from .methods._integer import RTN
+from .methods._paro import ParoQuant
+from .methods._qqq import QQQ
 from .pipeline._export import export
 from .pipeline._quantize import quantize
 from .pipeline._report import ModuleReport, Report
@@ -16,10 +19,13 @@ from .runtime._load import load
 from .runtime._single_layer import quantize_layer
 
 __all__ = [
+    "AWQ",
     "EXL3",
     "GPTQ",
+    "QQQ",
     "RTN",
     "ModuleReport",
+    "ParoQuant",
     "QuantError",
     "Report",
     "export",

@@ -13,11 +13,15 @@ from typer import Argument, Option
 
 from .._errors import QuantError, first_line, log
 from .._kernels import choose_device
+from ..formats import _adapter
 from ..formats._integer_config import METHODS as INTEGER_METHODS
 from ..formats._integer_config import method_of
+from ..methods._awq import AWQ
 from ..methods._exl3 import EXL3
 from ..methods._gptq import GPTQ
 from ..methods._integer import RTN
+from ..methods._paro import ParoQuant
+from ..methods._qqq import QQQ
 from ..models._checkpoint import Checkpoint
 from ..pipeline._export import FORMATS, export
 from ..pipeline._job import Job, Options
@@ -29,7 +33,7 @@ from . import _bench, _doctor, _eval, _generate, _operators, _page
 from ._dry_run import print_plan
 from ._output import print_json, print_table, printable
 
-METHODS: dict[str, Any] = {method.name: method for method in (EXL3, GPTQ, RTN)}
+METHODS: dict[str, Any] = {method.name: method for method in (EXL3, GPTQ, AWQ, RTN, QQQ, ParoQuant)}
 
 app = typer.Typer(
     help="Shrink a Hugging Face language model to 1-8 bits per weight, and run it.",
@@ -52,9 +56,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def quantize_command(
     model: Model,
     out: Annotated[Path, Argument(help="The folder to create.", show_default=False)],
-    method: Annotated[str, Option(help="The format and solver: exl3, gptq or rtn.")] = "exl3",
+    method: Annotated[str, Option(help="The format and solver: exl3, gptq, awq, rtn, qqq or paro.")] = "exl3",
     bits: Annotated[
-        float | None, Option(help="The mean rate, by default 4: 1 to 8 for exl3, or else 2 to 8. It may be fractional.")
+        float | None,
+        Option(help="The mean rate, by default 4. It may be fractional: 1 to 8 for exl3, 2 to 8 for gptq and rtn."),
     ] = None,
     size: Annotated[str | None, Option(help="In place of --bits: the most that OUT may take, such as 6GB.")] = None,
     effort: Annotated[str, Option(help="fast, default or max: more time for less loss.")] = "default",
@@ -69,13 +74,18 @@ def quantize_command(
     ] = None,
     codebook: Annotated[str | None, Option(help="exl3: mul1 (default), mcg or 3inst.")] = None,
     out_scales: Annotated[str | None, Option(help="exl3: scale outputs auto (default), always or never.")] = None,
-    group_size: Annotated[int | None, Option(help="gptq, rtn: 32, 64, 128 (default), or -1 for per channel.")] = None,
+    group_size: Annotated[
+        int | None, Option(help="All but exl3: 32, 64, 128 (default), or -1 for per channel.")
+    ] = None,
     sym: Annotated[
-        bool | None, Option("--sym/--asym", help="gptq, rtn: no zero points (default), or one a group.")
+        bool | None, Option("--sym/--asym", help="gptq, rtn, awq: no zero points, or one a group (awq's default).")
     ] = None,
     act_order: Annotated[str | None, Option(help="gptq: static (default), g_idx or none.")] = None,
     search: Annotated[bool | None, Option(help="gptq (on by default), rtn: search for each group's scale.")] = None,
-    drift: Annotated[float | None, Option(help="exl3, gptq: the share of earlier error to repair; 0.5.")] = None,
+    drift: Annotated[float | None, Option(help="All but rtn: the share of earlier error to repair; 0.5.")] = None,
+    feedback: Annotated[bool | None, Option(help="awq: pass rounding errors on, as gptq does. On by default.")] = None,
+    steps: Annotated[int | None, Option(help="paro: how long each rotation is trained; 60.")] = None,
+    eora_rank: Annotated[int, Option(help="Also write OUT/eora, an adapter of this rank that repairs error.")] = 0,
     calibration: Annotated[
         Path | None, Option(help="Text, JSON, JSON Lines, CSV or safetensors. By default the model samples its own.")
     ] = None,
@@ -95,7 +105,7 @@ def quantize_command(
     if method.lower() not in METHODS:
         raise QuantError(f"method is {method!r}; this release has {', '.join(METHODS)}")
     given: dict[str, object] = {"codebook": codebook, "out_scales": out_scales, "group_size": group_size, "sym": sym}
-    given |= {"act_order": act_order, "search": search, "drift": drift}
+    given |= {"act_order": act_order, "search": search, "drift": drift, "feedback": feedback, "steps": steps}
     changes = {
         name: value.lower() if isinstance(value, str) else value for name, value in given.items() if value is not None
     }
@@ -115,6 +125,7 @@ def quantize_command(
         size=size,
         allocation=allocation,
         whole_bits=whole_bits,
+        eora_rank=eora_rank,
     )
     together = launched_together()
     if dry_run:
@@ -132,6 +143,8 @@ def quantize_command(
         f"{printable(out)}: {len(report.modules)} layers at {report.bits_per_weight:.2f} bits per weight, "
         f"with padding and scales; {_megabytes(out):.1f} MB in all; made in {report.seconds:.0f} s."
     )
+    if eora_rank:
+        print(f"To apply its adapter, pass --adapter {printable(out / _adapter.FOLDER)}")
 
 
 @app.command("export")

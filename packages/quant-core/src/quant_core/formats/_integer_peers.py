@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .._errors import some
@@ -53,6 +53,17 @@ def _patterns(layouts: Mapping[str, Layout | None], default: Layout) -> dict[Lay
     return patterns
 
 
+def dynamic_rules(layouts: Mapping[str, Layout | None], default: Layout, keys: Sequence[str]) -> dict[str, Any]:
+    """GPTQModel's rules for the layers that differ from the default. None is for one that stays plain."""
+    patterns = _patterns(layouts, default)
+    return {f"-:{text}": {} for text in patterns[None]} | {
+        f"+:{text}": {key: getattr(own, key) for key in keys}
+        for own, texts in patterns.items()
+        if own
+        for text in texts
+    }
+
+
 def integer_config(
     layouts: Mapping[str, Layout], plain: Collection[str], head: str | None, preferred: Layout | None = None
 ) -> dict[str, Any]:
@@ -60,8 +71,8 @@ def integer_config(
     counts = Counter(layout for name, layout in layouts.items() if name != head) or Counter(layouts.values())
     default = preferred if preferred and preferred in counts else counts.most_common(1)[0][0]
     skipped = [name for name in plain if name != head]
-    patterns = _patterns({**dict.fromkeys(skipped), **layouts}, default)
     if default.name == COMPRESSED:
+        patterns = _patterns({**dict.fromkeys(skipped), **layouts}, default)
         targets = {default: ["Linear", *([head] if head and layouts.get(head) == default else [])]}
         targets |= {own: [f"re:{text}" for text in texts] for own, texts in patterns.items() if own}
         return _compressed_config(
@@ -75,13 +86,7 @@ def integer_config(
             "zero_point": True,
             "modules_to_not_convert": skipped or None,
         }
-    dynamic: dict[str, Any] = {f"-:{text}": {} for text in patterns[None]}
-    dynamic |= {
-        f"+:{text}": {key: getattr(own, key) for key in _SETTINGS}
-        for own, texts in patterns.items()
-        if own
-        for text in texts
-    }
+    dynamic = dynamic_rules({**dict.fromkeys(skipped), **layouts}, default, _SETTINGS)
     return config | {
         "sym": default.sym,
         "desc_act": default.desc_act,

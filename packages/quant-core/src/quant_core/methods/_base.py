@@ -75,6 +75,8 @@ class Method(ABC):
     uses_fisher: ClassVar[bool] = False
     scales_inputs: ClassVar[bool] = False
     """Whether `rescaled` takes factors for the inputs as well as the outputs."""
+    folds: ClassVar[bool] = False
+    """Whether a block's `input_factors` are folded into it before anything is measured."""
 
     bits: float
     """A mean over modules. The plan gives each module a copy with one of `rates()`."""
@@ -113,6 +115,14 @@ class Method(ABC):
     def rates_around(self, mean: float) -> tuple[float, ...]:
         """Those that an allocation with about this mean may choose."""
         return self.rates()
+
+    def input_factors(self, weight: torch.Tensor, inputs: torch.Tensor, ties: torch.Tensor) -> torch.Tensor:
+        """What to multiply the rows of `weight` by, given that the inputs will be divided alike.
+
+        `weight` is all linears with that input side by side, and `inputs` a float32 sample of it. Rows with
+        equal `ties` must get equal factors.
+        """
+        return inputs.new_ones(len(weight))
 
     @abstractmethod
     def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:

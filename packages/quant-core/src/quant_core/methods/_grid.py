@@ -26,6 +26,10 @@ class Grid:
         """Whether most scales have under four significant bits."""
         return bool(((self.scales > _SMALLEST) & (self.scales < 16 * _SMALLEST)).float().mean() > 0.5)
 
+    def nearest(self, weight: torch.Tensor, groups: torch.Tensor, bits: int) -> torch.Tensor:
+        """uint8 codes, for rows in these groups."""
+        return (weight / self.scales[groups]).round_().add_(self.zeros[groups]).clamp_(0, 2**bits - 1).to(torch.uint8)
+
 
 def _candidate(low: torch.Tensor, high: torch.Tensor, bits: int, sym: bool) -> Grid:
     top, middle = 2**bits - 1, 2 ** (bits - 1)

@@ -1,23 +1,62 @@
 """What the methods for integer formats share, and the simplest of them: round to nearest."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 
 from .._errors import QuantError, about, some
-from ..formats import _bits, _integer_layouts, _integer_peers
-from ..formats._integer import IntegerWeight, group_count, plain_groups
-from ..formats._integer_layouts import V1, V2, Layout
+from ..formats import _integer_layouts, _integer_peers
+from ..formats._integer import group_count, plain_groups
+from ..formats._integer_layouts import AWQ, V1, V2, Layout
 from . import _grid
 from ._base import Layer, Method, Outline, Problem, Solution, header
 from ._objective import Objective
+from ._rounding import Recipe, Rounded
 
 RATES = (2, 3, 4, 8)
 GROUP_SIZES = (128, 64, 32)
-UNDERFLOW = "had scales below the range of float16: less precision"
+
+
+def dividing_size(layer: Layer) -> int | None:
+    """The largest group size, up to the layer's own, that divides its width."""
+    return next((size for size in GROUP_SIZES if size <= layer.method.group_size and layer.inputs % size == 0), None)
+
+
+def smaller_groups(outline: Outline, size: int) -> list[str]:
+    """A note, if some layers could not have groups of that size."""
+    layers = outline.layers
+    smaller = [name for name, own in layers.items() if own.inputs % size and 0 < own.method.group_size < size]
+    if not smaller:
+        return []
+    inputs, own = layers[smaller[0]].inputs, layers[smaller[0]].method.group_size
+    return [f"Groups of {size} do not divide {inputs} inputs, so they are {own} in {some(smaller, 1)}."]
+
+
+def side_by_side(ranges: Sequence[Mapping[str, torch.Tensor]], shared: Collection[str] = ()) -> dict[str, torch.Tensor]:
+    return {
+        suffix: first if suffix in shared else torch.cat([own[suffix] for own in ranges], -1)
+        for suffix, first in ranges[0].items()
+    }
+
+
+def with_scaled_outputs(tensors: Mapping[str, torch.Tensor], factors: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {**tensors, "scales": (tensors["scales"] * factors).half()}
+
+
+def headers_of(layout: Layout, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
+    groups, is_awq = group_count(inputs, layout.group_size), layout.name == AWQ
+    return {
+        "qweight": header(
+            torch.int32, *((inputs, layout.words(outputs)) if is_awq else (layout.words(inputs), outputs))
+        ),
+        "scales": header(torch.float16, groups, outputs),
+        "qzeros": header(torch.int32, groups, layout.words(outputs)),
+        **({} if is_awq else {"g_idx": header(torch.int32, inputs)}),
+        **({"bias": header(torch.float16, outputs)} if has_bias else {}),
+    }
 
 
 @dataclass(frozen=True)
@@ -58,23 +97,14 @@ class IntegerMethod(Method):
             raise QuantError("a model has one format; do not set it in an override")
         name = asked.pop() if asked else V1 if all(method.sym for method in methods.values()) else V2
 
-        def fitted(layer: Layer) -> Any:
-            wanted = layer.method.group_size
-            size = next((size for size in GROUP_SIZES if size <= wanted and layer.inputs % size == 0), wanted)
-            return layer.method.changed(group_size=size, format=name)
-
-        return {name: fitted(layer) for name, layer in outline.layers.items()}
+        return {
+            own: layer.method.changed(group_size=dividing_size(layer) or layer.method.group_size, format=name)
+            for own, layer in outline.layers.items()
+        }
 
     def notes(self, outline: Outline) -> list[str]:
         layers = {name: (layer.method.layout, layer.inputs, layer.outputs) for name, layer in outline.layers.items()}
-        notes = _integer_peers.peer_limits(layers, outline.plain)
-        size = self.group_size
-        if smaller := [name for name, (own, k, _) in layers.items() if k % size and 0 < own.group_size < size]:
-            own, inputs, _ = layers[smaller[0]]
-            notes.append(
-                f"Groups of {size} do not divide {inputs} inputs, so they are {own.group_size} in {some(smaller, 1)}."
-            )
-        return notes
+        return _integer_peers.peer_limits(layers, outline.plain) + smaller_groups(outline, self.group_size)
 
     def config(
         self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]
@@ -84,25 +114,8 @@ class IntegerMethod(Method):
         config = _integer_peers.integer_config(layouts, outline.plain, outline.head, preferred)
         return config | {"meta": {**facts.get("meta", {}), "algorithm": self.name}}, "quantize_config.json"
 
-    def _solution(
-        self, problem: Problem, objective: Objective, codes: torch.Tensor, grid: _grid.Grid, groups: torch.Tensor | None
-    ) -> Solution:
-        bias = None if problem.bias is None else problem.bias.half()
-        if bias is not None and not bias.isfinite().all():
-            raise QuantError("its bias is beyond the range of float16")
-        bits, zeros = int(self.bits), None if self.sym else grid.zeros.to(torch.uint8)
-        weight = IntegerWeight(
-            _bits.pack(codes, bits), grid.scales.half(), zeros, groups, bias, bits, self.group_size, len(codes)
-        )
-        solution = objective.solution(_integer_layouts.write(weight, self.layout), weight.matrix())
-        lost = grid.underflows or (solution.error > 0.99 and solution.energy > 0)
-        return dataclasses.replace(solution, fallback=UNDERFLOW) if lost else solution
-
     def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        return {
-            suffix: first if suffix == "g_idx" else torch.cat([r[suffix] for r in ranges], -1)
-            for suffix, first in ranges[0].items()
-        }
+        return side_by_side(ranges, shared=["g_idx"])
 
     def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
         return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
@@ -110,17 +123,10 @@ class IntegerMethod(Method):
     def rescaled(
         self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        return {**tensors, "scales": (tensors["scales"] * outputs).half()}
+        return with_scaled_outputs(tensors, outputs)
 
     def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
-        words, groups = self.layout.words, group_count(inputs, self.group_size)
-        return {
-            "qweight": header(torch.int32, words(inputs), outputs),
-            "scales": header(torch.float16, groups, outputs),
-            "qzeros": header(torch.int32, groups, words(outputs)),
-            "g_idx": header(torch.int32, inputs),
-            **({"bias": header(torch.float16, outputs)} if has_bias else {}),
-        }
+        return headers_of(self.layout, inputs, outputs, has_bias)
 
     def relative_error(self) -> float:
         return (2**self.bits - 1) ** -2
@@ -144,18 +150,15 @@ class RTN(IntegerMethod):
         self._require_among("search", (True, False))
 
     def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
+        recipe = Recipe(int(self.bits), self.group_size, self.sym)
         for problem in problems:
-            weight, bits = problem.weight, int(self.bits)
+            weight = problem.weight
+            importance = weight.new_ones(len(weight)) if self.search else None
             with about(problem.name):
-                grid = _grid.fit(
-                    weight, self.group_size, bits, self.sym, weight.new_ones(len(weight)) if self.search else None
-                )
-                groups = plain_groups(len(weight), self.group_size, weight.device)
-                codes = (weight / grid.scales[groups]).round_().add_(grid.zeros[groups]).clamp_(0, 2**bits - 1)
-                solution = self._solution(
-                    problem, Objective(weight, weight.new_empty(0), 0.0, None), codes.to(torch.uint8), grid, None
-                )
-            yield solution
+                grid = _grid.fit(weight, self.group_size, recipe.bits, self.sym, importance)
+            codes = grid.nearest(weight, plain_groups(len(weight), self.group_size, weight.device), recipe.bits)
+            own = Rounded.of(problem, recipe, Objective(weight, weight.new_empty(0), 0.0, None), grid, codes)
+            yield own.solution(_integer_layouts.write(own.weight, self.layout))
 
     def working_bytes(self, inputs: int, outputs: int) -> int:
         return 4 * 6 * inputs * outputs

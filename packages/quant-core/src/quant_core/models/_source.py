@@ -153,6 +153,12 @@ class Source:
         modules = self.model.named_modules()
         return [self._stored_names.get(name, name) for name, module in modules if name in names and is_linear(module)]
 
+    def stored_key(self, parameter: str) -> str | None:
+        """What the checkpoint calls a parameter, if it holds that as it is."""
+        module, _, suffix = parameter.rpartition(".")
+        key = f"{self._stored_names.get(module)}.{suffix}"
+        return key if key in self.checkpoint.tensors.headers else None
+
     def carried_keys(self, packed: list[Linear]) -> dict[str, str]:
         """The stored tensors that go into the output unchanged: new name -> old name."""
         replaced = {key for linear in packed for key in linear.keys}

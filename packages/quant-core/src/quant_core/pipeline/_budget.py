@@ -11,12 +11,14 @@ import torch
 
 from .._errors import QuantError
 from ..calibration._importance import panel_shape
+from ..methods import _eora
 from ..methods._base import Method
 from ..methods._sensitivity import SKETCH, SUMS
 from ..methods._stacking import StackingMethod
 from ..models._predictions import LOGITS_AT_ONCE
 from ..models._source import Linear, Source
 from ..models._whole import sampling_bytes
+from ._fold import SAMPLED_TOKENS
 from ._machine import Memory, memory_of, shown
 from ._plan import Plan
 from ._shares import COLUMN_STEP, batch_size, range_limit
@@ -137,6 +139,15 @@ def _stack_bytes(method: StackingMethod, group: list[Linear], shapes: Counter[tu
     return most
 
 
+def _folding_bytes(source: Source, linears: list[Linear]) -> int:
+    """The sampled inputs, of which each token has a few experts', and one linear in float32."""
+    routed = max((x.in_features for x in linears if x.experts), default=0)
+    routed *= getattr(source.config, "num_experts_per_tok", None) or 8
+    widths = [x.in_features for x in linears if not x.experts]
+    inputs = sum(widths) + 2 * max(widths, default=0) + routed
+    return 4 * (SAMPLED_TOKENS * inputs + 2 * max((x.weights for x in linears), default=0))
+
+
 def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, length: int, limit: int) -> int:
     linears = plan.of_block(block)
     work = _forward_bytes(source, linears, tokens, length)
@@ -153,13 +164,17 @@ def _step_bytes(source: Source, plan: Plan, block: int | None, tokens: int, leng
         batch = min(batch_size(method, group, kind), len(groups)) if group[0].experts else 1
         solve = _solve_bytes(method, inputs, sum(widths) if method.solves_together else max(widths))
         work = max(work, batch * solve + (batch - 1) * sums_bytes(group[0]))
+    adapted = [_eora.working_bytes(x.in_features, x.out_features) for x in linears if plan.is_adapted(x)]
+    work = max([work, *adapted])
+    if plan.folds and block is not None:
+        work = max(work, _forward_bytes(source, linears, tokens, length) + _folding_bytes(source, linears))
     if fishers := _fisher_bytes(source, plan, block):
         stacks = (batch_size(plan.methods[x], [x], kind) * _panel_bytes(x.out_features, x) for x in linears)
         widened = 4 * sum(linear.weights for linear in linears) * (source.dtype != torch.float32)
         tuning = 3 * _forward_bytes(source, linears, tokens, length) + widened + fishers[-1]
         work = max(work + 5 * max(stacks, default=0), tuning)
         work += sum(fishers) * (kind == "cpu")
-    packed = 3 * sum(plan.stored_bytes(linear) for linear in linears) if kind == "cpu" else 0
+    packed = 3 * sum(plan.stored_bytes(x) + plan.adapter_bytes(x) for x in linears) if kind == "cpu" else 0
     measured = linears if plan.needs_calibration else []
     if block is None:
         return work + 8 * max((linear.in_features**2 for linear in measured), default=0) + packed
@@ -217,7 +232,7 @@ def make_budget(source: Source, plan: Plan, lengths: Counter[int], samples: bool
     shelf = int(min(max(activations, analysis), spare - sums))
     memo = int(min(memo_wanted, spare - sums - shelf, _CPU_MEMO_BYTES if kind == "cpu" else memory.free / 3))
     peak = max(int(least + _SLACK * (sums + shelf + memo)), sampling_peak)
-    packed = sum(map(plan.stored_bytes, plan.methods))
+    packed = sum(plan.stored_bytes(linear) + plan.adapter_bytes(linear) for linear in plan.methods)
     checkpoint = source.checkpoint
     carried = sum(checkpoint.tensors.places[key].nbytes for key in source.carried_keys(list(plan.methods)).values())
     side = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.side_files())

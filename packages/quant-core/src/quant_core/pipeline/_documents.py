@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..methods._base import Method
+from ..formats import _adapter
+from ..methods._base import Method, header
 from ..models._source import Source
 from . import _allocation, _report
 from ._plan import Plan
@@ -17,6 +18,7 @@ from ._shards import Entry, shard_bytes
 
 Headers = Mapping[str, Mapping[str, torch.Tensor]]
 """By stored name and suffix."""
+ADAPTER_FILE = f"{_adapter.FOLDER}/{_adapter.WEIGHTS}"
 _LONGEST_FLOAT = -1.2345678901234567e-100
 _LONGEST_FALLBACK = 80
 
@@ -55,7 +57,9 @@ def documents(
     """By file name. `lengths` are the calibration rows'."""
     quantization, side_file = method.config(plan.outline, headers, _facts(plan, lengths))
     config = source.checkpoint.raw_config | {"quantization_config": quantization}
+    adapter = _adapter.config(plan.eora_rank, [x.name for x in plan.methods if plan.is_adapted(x)])
     return {
+        **({f"{_adapter.FOLDER}/{_adapter.CONFIG}": adapter} if plan.eora_rank else {}),
         "config.json": untied(config) if plan.of_block(None) else config,
         side_file: quantization,
         _report.FILE: _report.to_json(report),
@@ -67,6 +71,16 @@ def entries(source: Source, plan: Plan, headers: Headers) -> dict[str, Entry]:
     stored, carried = source.checkpoint.tensors, source.carried_keys(list(plan.methods))
     packed = {f"{name}.{suffix}": Entry.of(own) for name, tensors in headers.items() for suffix, own in tensors.items()}
     return {name: Entry.stored(stored, key) for name, key in carried.items()} | packed
+
+
+def adapter_entries(plan: Plan) -> dict[str, Entry]:
+    return {
+        key: Entry.of(header(torch.float16, *shape))
+        for x in filter(plan.is_adapted, plan.methods)
+        for key, shape in zip(
+            _adapter.keys(x.name), [(plan.eora_rank, x.in_features), (x.out_features, plan.eora_rank)], strict=True
+        )
+    }
 
 
 def most_bytes(
@@ -85,12 +99,15 @@ def most_bytes(
             damping=_LONGEST_FLOAT,
             seconds=1234567.123,
             fallback="." * _LONGEST_FALLBACK,
+            folded_into=linear.name + "." * 32 if own.folds else None,
+            repaired=_LONGEST_FLOAT if plan.eora_rank else 0.0,
         )
         for linear, own in plan.methods.items()
     ]
     notes = (*notes, *["." * 2 * _LONGEST_FALLBACK] * 6)
     report = Report(modules=tuple(modules), kept=plan.kept, notes=notes, request=request, seconds=_LONGEST_FLOAT)
     shards, index = shard_bytes(entries(source, plan, headers))
+    shards += shard_bytes(adapter_entries(plan), ADAPTER_FILE)[0] if plan.eora_rank else 0
     texts = documents(source, method, plan, headers, lengths, report) | index
     copied = [file for file in source.checkpoint.side_files() if str(file) not in texts]
     side = sum((source.checkpoint.folder / file).stat().st_size for file in copied)

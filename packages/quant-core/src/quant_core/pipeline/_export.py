@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from .._errors import QuantError, about, log
-from ..formats import _integer_layouts, _integer_peers
+from ..formats import _adapter, _integer_layouts, _integer_peers, _qqq
 from ..formats._integer import IntegerWeight
 from ..formats._integer_layouts import AWQ, COMPRESSED, V1, V2, Layout
 from ..models._checkpoint import Checkpoint, read_json
@@ -76,6 +77,8 @@ class _Packed:
 
 def _floats(packed: _Packed, dtype: torch.dtype) -> _Output:
     output, names = _Output(), packed.installed.names
+    if any(layer.facts()["format"] == _qqq.NAME for layer in packed.installed.layers.values()):
+        log.warning("The plain model has QQQ's weights, but does not round its activations to int8.")
 
     def decoded(name: str, with_values: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
         layer: Any = packed.layer(name) if with_values else packed.installed.layers[name]
@@ -143,7 +146,8 @@ def _converted(weight: IntegerWeight, form: str, group_size: int | None) -> tupl
 def _integers(packed: _Packed, form: str) -> _Output:
     layers: dict[str, Any] = packed.installed.layers
     if not all(isinstance(layer, IntegerLinear) for layer in layers.values()):
-        raise QuantError(f"EXL3's weights lie on no integer grid, so {form} cannot hold them; use the format float")
+        own = next(iter(layers.values())).facts()["format"]
+        raise QuantError(f"{own}'s weights lie on no integer grid that {form} can hold; use the format float")
     sizes = [layer.in_features if layer.group_size == -1 else layer.group_size for layer in layers.values()]
     # AWQ has one group size for a whole model. A group can be split without loss.
     common = math.gcd(*sizes) if form == AWQ and len({layer.group_size for layer in layers.values()}) > 1 else None
@@ -222,5 +226,9 @@ def export(
             release()
         for key in carried:
             shards.write_bytes(key, stored.chunks(key))
+        if (checkpoint.folder / _adapter.FOLDER).is_dir():  # the weights that it repairs keep their values
+            shutil.copytree(
+                checkpoint.folder / _adapter.FOLDER, folder / _adapter.FOLDER, copy_function=shutil.copyfile
+            )
         (folder / _report.FILE).unlink(missing_ok=True)  # it describes the source's tensors
         write_documents(folder, {**output.documents, **shards.finish(), FILE: request})

@@ -16,6 +16,7 @@ import torch
 from .._errors import QuantError, log, some
 from ..calibration._rows import Amount, Data, RowMaker
 from ..methods._base import Method
+from ..methods._eora import MOST_RANK
 from ..models._checkpoint import Checkpoint
 from ..models._source import UNKNOWN_LAYER, Linear, Source
 from ..models._whole import context_length, natural_dtype
@@ -28,7 +29,7 @@ from ._plan import EFFORTS, Plan, make_plan, parse_override
 from ._ranks import Ranks
 
 _TOKENS_PER_CHANNEL = 8
-LATER_SETTINGS = {"effort": "default", "size": None, "allocation": None, "whole_bits": False}
+LATER_SETTINGS = {"effort": "default", "size": None, "allocation": None, "whole_bits": False, "eora_rank": 0}
 """Runs and reports that do not name these had these values."""
 
 
@@ -48,6 +49,7 @@ class Options:
     size: int | str | None = None
     allocation: str | os.PathLike[str] | Allocation | None = None
     whole_bits: bool = False
+    eora_rank: int = 0
 
 
 class Job:
@@ -62,6 +64,10 @@ class Job:
             raise QuantError(f"effort is {options.effort!r}; use one of {', '.join(EFFORTS)}")
         if options.effort == "max" and not method.needs_calibration:
             raise QuantError(f"{method.name} takes no calibration, which the effort max needs; use gptq")
+        if type(options.eora_rank) is not int or not 0 <= options.eora_rank <= MOST_RANK:
+            raise QuantError(f"the EoRA rank is {options.eora_rank!r}; it must be from 1 to {MOST_RANK}, or 0 for none")
+        if options.size is not None and len(method.rates()) == 1:
+            raise QuantError(f"{method.name} has one rate, so it cannot fit a size; use exl3 or gptq")
         if options.size is not None and options.allocation is not None:
             raise QuantError("an allocation settles the size; give one or the other")
         self.size = None if options.size is None else parse_size("size", options.size)
@@ -78,8 +84,11 @@ class Job:
             effort=options.effort,
             allocates=allocates,
             is_allocated=is_mixed or self._allocation is not None,
+            eora_rank=options.eora_rank,
         )
         """Until `allocate` has been called, its rates may be guesses."""
+        if options.eora_rank and not any(map(self.plan.is_adapted, plan.methods)):
+            raise QuantError("only the head is left to quantize, and it gets no EoRA adapter")
         default_rows, length = (32, 512) if ranks.device.type == "cpu" else (128, 2048)
         defaults = (16 if ranks.device.type == "cpu" else 32) if options.effort == "fast" else default_rows, length
         self.amount = Amount(options.rows, options.seq_len, *defaults, context_length(self.source.config))
@@ -174,6 +183,7 @@ class Job:
             "size": self.size,
             "allocation": rates and hashlib.sha256(json.dumps(rates, sort_keys=True).encode()).hexdigest(),
             "whole_bits": bool(options.whole_bits),
+            "eora_rank": options.eora_rank,
         }
 
     @property

@@ -42,6 +42,7 @@ class Plan:
     """Whether the open rates are yet to follow measured sensitivities."""
     is_allocated: bool = False
     """Whether they are worth saving."""
+    eora_rank: int = 0
 
     def with_rates(self, rates: Mapping[Linear, float]) -> Self:
         changed = functools.cache(lambda method, bits: method.changed(bits=bits))
@@ -51,6 +52,14 @@ class Plan:
 
     def is_two_sided(self, linear: Linear) -> bool:
         return self.effort == "max" and linear.block is not None and self.methods[linear].uses_fisher
+
+    def is_adapted(self, linear: Linear) -> bool:
+        """Not the head, which is never in memory whole."""
+        return self.eora_rank > 0 and linear.block is not None
+
+    @property
+    def folds(self) -> bool:
+        return any(method.folds for method in self.methods.values())
 
     @property
     def tunes(self) -> bool:
@@ -73,14 +82,19 @@ class Plan:
 
     @property
     def needs_drift(self) -> bool:
-        return self.tunes or any(method.needs_drift for method in self.methods.values())
+        methods = self.methods.values()
+        only_adapters_calibrate = self.eora_rank > 0 and not any(method.needs_calibration for method in methods)
+        return self.tunes or only_adapters_calibrate or any(method.needs_drift for method in methods)
 
     @property
     def needs_calibration(self) -> bool:
-        return any(method.needs_calibration for method in self.methods.values())
+        return self.eora_rank > 0 or any(method.needs_calibration for method in self.methods.values())
 
     def stored_bytes(self, linear: Linear) -> int:
         return self.methods[linear].stored_bytes(linear.in_features, linear.out_features, linear.has_bias)
+
+    def adapter_bytes(self, linear: Linear) -> int:
+        return 2 * self.eora_rank * (linear.in_features + linear.out_features) * self.is_adapted(linear)
 
 
 def _value(text: str) -> float | bool | str:

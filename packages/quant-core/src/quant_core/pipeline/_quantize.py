@@ -18,10 +18,12 @@ from tqdm import tqdm
 from .._errors import QuantError, log, some
 from ..calibration._rows import Data
 from ..calibration._shelf import Shelf
+from ..formats import _adapter
 from ..methods._base import Method
 from ..methods._exl3 import EXL3
 from ..models._checkpoint import Checkpoint
 from ..models._streams import NoBackward
+from ..models._tensor_files import Tensors
 from ..models._whole import load_whole, sample_rows
 from . import _report
 from ._allocation import Allocation, allocation_of, applied
@@ -59,6 +61,7 @@ def quantize(
     size: int | str | None = None,
     allocation: str | os.PathLike[str] | Allocation | None = None,
     whole_bits: bool = False,
+    eora_rank: int = 0,
 ) -> Report:
     """Quantizes a folder or a Hub model into the new folder `out`, by default with `EXL3(bits=4)`.
 
@@ -69,6 +72,7 @@ def quantize(
     `effort` is `"fast"`, `"default"` or `"max"`. With `size`, such as `"6GB"` for all of `out`, or
     with fractional bits, rates follow each module's measured sensitivity; `whole_bits` rules out
     half bits. `allocation` reuses such rates: a file, a result's folder, or bits by module name.
+    `eora_rank` adds the PEFT folder `out/eora`, an adapter that repairs part of the error.
 
     With quant-checkpoint installed, the same call resumes an interrupted run. `max_memory`, such
     as `"8GB"`, caps the device's memory. With `distributed`, every rank must make this call.
@@ -86,6 +90,7 @@ def quantize(
         size=size,
         allocation=allocation,
         whole_bits=whole_bits,
+        eora_rank=eora_rank,
     )
     return run(model, out, options, device, progress, distributed)
 
@@ -124,6 +129,8 @@ def finished_report(job: Job) -> Report | None:
         )
     if lost := [str(file) for file in source.side_files() if not (out / file).exists()]:
         raise QuantError(f"{out} holds this result but lacks {some(lost)}; copy that from {source.folder}")
+    if job.plan.eora_rank:
+        Tensors([out / _adapter.FOLDER / _adapter.WEIGHTS])  # raises if it is lost or damaged
     Checkpoint(out)  # raises if its weights or config have been damaged since
     log.info("%s already holds this result.", out)
     return finished

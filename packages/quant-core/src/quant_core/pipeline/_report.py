@@ -30,6 +30,10 @@ class ModuleReport:
     """What was done differently for this module, and why."""
     tuned: bool = False
     """Whether its block's scales were tuned, and that was kept."""
+    folded_into: str | None = None
+    """The norm or linear that has absorbed a scale on its inputs."""
+    repaired: float = 0.0
+    """The share of its error that the EoRA adapter removes."""
 
     @property
     def bits_per_weight(self) -> float:

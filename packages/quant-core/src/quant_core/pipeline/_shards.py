@@ -35,7 +35,9 @@ class Entry:
         return cls(tensors.places[key].dtype, tuple(tensors.headers[key].shape), tensors.places[key].nbytes)
 
 
-def _files(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
+def _files(entries: Mapping[str, Entry], only_file: str | None) -> dict[str, list[str]]:
+    if only_file:
+        return {only_file: sorted(entries)}
     groups: list[list[str]] = [[]]
     filled = 0
     for name, entry in sorted(entries.items()):
@@ -69,20 +71,22 @@ def _header(entries: Mapping[str, Entry], names: list[str]) -> tuple[bytes, dict
     return len(text).to_bytes(8, "little") + text, {name: header[name]["data_offsets"][0] for name in names}
 
 
-def shard_bytes(entries: Mapping[str, Entry]) -> tuple[int, dict[str, Any]]:
+def shard_bytes(entries: Mapping[str, Entry], only_file: str | None = None) -> tuple[int, dict[str, Any]]:
     """Of all shards, and the index by its file name if one is needed."""
-    files = _files(entries)
+    files = _files(entries, only_file)
     headers = sum(len(_header(entries, names)[0]) for names in files.values())
     return headers + sum(entry.nbytes for entry in entries.values()), _index(entries, files)
 
 
 class Shards:
-    def __init__(self, folder: Path, entries: Mapping[str, Entry]) -> None:
-        files = _files(entries)
+    def __init__(self, folder: Path, entries: Mapping[str, Entry], only_file: str | None = None) -> None:
+        """With `only_file`, there is that one, however large."""
+        files = _files(entries, only_file)
         self._entries, self._written, self._index = entries, dict.fromkeys(entries, 0), _index(entries, files)
         self._places: dict[str, tuple[Path, int]] = {}
         for file, names in files.items():
             header, starts = _header(entries, names)
+            (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(header)
             self._places |= {name: (folder / file, len(header) + start) for name, start in starts.items()}
 

@@ -12,6 +12,7 @@ from ..calibration._shelf import Shelf
 from ..models._probe import Stage, Structure, probe, probe_ids
 from ..models._source import Linear, Source
 from ..models._streams import Batch, require_only_called, run_block, run_head, start_batches
+from . import _fold
 from ._analyse import OUTPUT, Findings
 from ._budget import Budget, batch_tokens
 from ._journal import Journal, Step
@@ -20,7 +21,8 @@ from ._measure import TwoStreams
 from ._parcel import Parcel
 from ._plan import Plan
 from ._ranks import Ranks
-from ._stage import SolvedBlock, StageSolver
+from ._solved import SolvedBlock
+from ._stage import StageSolver
 from ._tune import tuned_factors
 
 
@@ -82,6 +84,7 @@ class Solver:
         with self._source.loaded_block(index):
             self._probe.hidden = run(self._probe)
             streams, block = TwoStreams(Structure([]), run, batches, originals), SolvedBlock.from_parcel(solved)
+            _fold.apply(self._source.model, block.changes)
             for module, linear in self._planned(index).items() if batches else ():
                 streams.set_solved(module, self._stages.matrix(linear, block))
             streams.advance(original=False)
@@ -99,17 +102,32 @@ class Solver:
         run = functools.partial(run_block, self._source, index)
         with self._source.loaded_block(index) as block:
             self._require_packable(index, run)
-            structure, self._probe.hidden = probe(block, functools.partial(run, self._probe))
+            structure, probed = probe(block, functools.partial(run, self._probe))
             if self._ranks.count > 1:
                 self._follow_lead(block, structure)
+            folded = self._fold(index, structure, batches) if self._plan.folds else Parcel({})
+            self._probe.hidden, solved.changes = probed, folded.tensors
             streams = TwoStreams(structure, run, batches, originals, self._budget.memo)
             self._solve(index, structure, streams, solved, advance)
+            solved.reports = [dataclasses.replace(r, folded_into=folded.info.get(r.name)) for r in solved.reports]
             if goes_on or self._plan.tunes:
                 streams.advance(original=True)
             if self._plan.tunes and solved.reports:
                 self._tune(index, streams, list(zip(batches, originals, strict=True)), solved)
             if goes_on:
                 streams.advance(original=False)
+
+    def _fold(self, index: int, structure: Structure, batches: list[Batch]) -> Parcel:
+        """Rank 0 decides, on its own rows."""
+        source, folded = self._source, None
+        if self._ranks.leads:
+            methods = {module: self._plan.methods[linear] for module, linear in self._planned(index).items()}
+            run = functools.partial(run_block, source, index)
+            folded = _fold.fold_block(source, structure, methods, index, run, self._probe, batches)
+        folded = self._ranks.from_rank(0, folded)
+        if not self._ranks.leads:
+            _fold.apply(source.model, folded.tensors)
+        return folded
 
     def _tune(self, index: int, streams: TwoStreams, pairs: list[tuple[Batch, Batch]], solved: SolvedBlock) -> None:
         planned = self._planned(index)
@@ -124,6 +142,9 @@ class Solver:
             if all(t.isfinite().all() for own in tensors.values() for t in own.values() if t.is_floating_point()):
                 solved.tensors, solved.reports = tensors, [dataclasses.replace(r, tuned=True) for r in solved.reports]
                 for module, linear in planned.items():
+                    if adapter := solved.adapters.get(linear.name):
+                        inputs, outputs = (own.cpu() for own in factors[module])
+                        adapter.update(down=(adapter["down"] * inputs).half(), up=(adapter["up"].T * outputs).T.half())
                     streams.set_solved(module, self._stages.matrix(linear, solved))
 
     def _follow_lead(self, block: nn.Module, structure: Structure) -> None:

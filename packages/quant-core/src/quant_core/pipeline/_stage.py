@@ -5,14 +5,14 @@ import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..calibration._importance import columns_of
 from ..calibration._statistics import UNMEASURED, Accumulator
+from ..methods import _eora
 from ..methods._base import Problem, Solution
 from ..methods._objective import require_finite
 from ..models._linears import bias_of, matrix_of
@@ -25,6 +25,7 @@ from ._plan import Plan
 from ._ranks import Ranks
 from ._report import ModuleReport
 from ._shares import Share
+from ._solved import SolvedBlock, by_layer, flat
 
 _SAMPLE_COLUMNS = 1024
 Task = tuple[int, list[Share]]
@@ -37,34 +38,6 @@ def module_seed(seed: int, name: str) -> int:
 
 def _key(share: Share) -> str:
     return f"{share.linear.name}:{share.start}"
-
-
-def _flat(layers: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    return {f"{name}.{suffix}": tensor for name, tensors in layers.items() for suffix, tensor in tensors.items()}
-
-
-def by_layer(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
-    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        name, _, suffix = key.rpartition(".")
-        layers[name][suffix] = tensor
-    return dict(layers)
-
-
-@dataclass
-class SolvedBlock:
-    tensors: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
-    """By stored name and suffix."""
-    reports: list[ModuleReport] = field(default_factory=list)
-    fishers: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """What it is solved with, by name. They are not stored."""
-
-    def parcel(self) -> Parcel:
-        return Parcel([dataclasses.asdict(report) for report in self.reports], _flat(self.tensors))
-
-    @classmethod
-    def from_parcel(cls, parcel: Parcel) -> Self:
-        return cls(by_layer(parcel.tensors), [ModuleReport(**fields) for fields in parcel.info])
 
 
 class StageSolver:
@@ -83,9 +56,12 @@ class StageSolver:
         yield from (tasks[start : start + size] for start in range(0, len(tasks), size))
 
     def matrix(self, linear: Linear, solved: SolvedBlock) -> torch.Tensor:
-        """Always from the stored tensors, so that a resumed run goes on with the very same values."""
+        """With its adapter. Always from stored tensors, so that a resumed run goes on with the very same values."""
         tensors = {suffix: t.to(self._ranks.device) for suffix, t in solved.tensors[linear.stored_name].items()}
-        return self._plan.methods[linear].decode(tensors, linear.in_features, linear.out_features)
+        matrix = self._plan.methods[linear].decode(tensors, linear.in_features, linear.out_features)
+        if adapter := solved.adapters.get(linear.name):
+            return matrix.addmm(adapter["down"].T.to(matrix), adapter["up"].T.to(matrix))
+        return matrix
 
     def solve(
         self,
@@ -114,7 +90,7 @@ class StageSolver:
                 pace = (time.perf_counter() - began) / sum(share.weights for share in own)
                 for share in own:
                     facts[_key(share)].append(pace * share.weights)
-        for parcel in self._ranks.gather(Parcel(facts, _flat(tensors))):
+        for parcel in self._ranks.gather(Parcel(facts, flat(tensors))):
             facts |= parcel.info
             tensors |= by_layer(parcel.tensors)
         advance(sum(share.weights for rank, shares in tasks if rank != self._ranks.rank for share in shares))
@@ -125,6 +101,31 @@ class StageSolver:
             parts = [Solution(**facts[key][0] | {"tensors": tensors[key]}) for key in keys[linear]]
             tokens = sums[module].tokens if sums else 0
             self._join(linear, parts, tokens, sum(facts[key][1] for key in keys[linear]), solved)
+        if adapted := {linear: module for linear, module in modules.items() if self._plan.is_adapted(linear)}:
+            self._adapt(adapted, sums, solved)
+
+    def _adapt(
+        self, modules: Mapping[Linear, nn.Module], sums: Mapping[nn.Module, Accumulator], solved: SolvedBlock
+    ) -> None:
+        """An adapter spans all columns, so ranks share out whole linears."""
+        facts, tensors = {}, {}
+        for linear, module in list(modules.items())[self._ranks.rank :: self._ranks.count]:
+            began, method = time.perf_counter(), self._plan.methods[linear]
+            weight, statistics = matrix_of(module).float(), sums[module].statistics(linear.name)
+            require_finite(Problem(linear.name, weight, None, statistics, 0))
+            drift = method.settings().get("drift", _eora.DRIFT)
+            repair = _eora.repair(weight, self.matrix(linear, solved), statistics, drift, self._plan.eora_rank)
+            tensors[linear.name] = {"down": repair.down.cpu(), "up": repair.up.cpu()}
+            facts[linear.name] = repair.share, time.perf_counter() - began
+        for parcel in self._ranks.gather(Parcel(facts, flat(tensors))):
+            facts |= parcel.info
+            solved.adapters |= by_layer(parcel.tensors)
+        for number, report in enumerate(solved.reports):
+            if report.name in facts:
+                share, seconds = facts[report.name]
+                solved.reports[number] = dataclasses.replace(
+                    report, repaired=share, seconds=round(report.seconds + seconds, 3)
+                )
 
     def _problem(
         self, share: Share, module: nn.Module, sums: Mapping[nn.Module, Accumulator], fisher: torch.Tensor | None
