@@ -17,8 +17,8 @@ CALIBRATION_ROWS = 32
 SCORED_ROWS = 16
 
 
-def score(model: str, text: Path, options: argparse.Namespace) -> dict[str, float]:
-    (result,) = evaluate([model], options.model, text, SCORED_ROWS, SEQ_LEN, options.device, "float32", "torch", False)
+def score(model: str, text: Path, options: argparse.Namespace, adapter: str | None) -> dict[str, float]:
+    (result,) = evaluate([model], options.model, text, SCORED_ROWS, SEQ_LEN, options.device, "float32", "torch", False, adapter)
     names = ("kl", "kl_standard_error", "perplexity", "reference_perplexity", "bits_per_weight")
     return {name: round(result.scores[name], 5) for name in names}
 
@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--efforts", nargs="+", default=["default"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--settings", type=json.loads, nargs="+", default=[{}], help='as in {"drift": 0}')
+    parser.add_argument("--eora-rank", type=int, default=0, help="scores with and without the adapter")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the models")
     options = parser.parse_args()
@@ -53,6 +54,7 @@ def main() -> None:
                 seed=seed,
                 effort=effort,
                 size=options.size,
+                eora_rank=options.eora_rank,
             )
             run = {
                 "model": options.model,
@@ -61,6 +63,7 @@ def main() -> None:
                 "size": options.size,
                 "effort": effort,
                 "seed": seed,
+                "eora_rank": options.eora_rank,
                 **settings,
                 "sampled": options.calibration is None,
             }
@@ -68,10 +71,11 @@ def main() -> None:
             run |= {"tuned": sum(module.tuned for module in report.modules)}
             run |= {"bytes": sum(path.stat().st_size for path in Path(out).rglob("*"))}
             if options.keep:
-                name = "-".join(map(str, (options.method, effort, options.size or bits, *settings.values(), seed)))
+                name = "-".join(map(str, (options.method, effort, options.size or bits, *settings.values(), options.eora_rank, seed)))
                 shutil.copytree(out, options.keep / name, dirs_exist_ok=True)
-            for text in options.text:
-                print(json.dumps(run | {"text": text.name} | score(out, text, options)), flush=True)
+            for text, rank in itertools.product(options.text, {0, options.eora_rank}):
+                scores = score(out, text, options, f"{out}/eora" if rank else None)
+                print(json.dumps(run | {"text": text.name, "adapter": rank} | scores), flush=True)
 
 
 if __name__ == "__main__":

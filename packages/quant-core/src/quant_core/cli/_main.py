@@ -84,7 +84,7 @@ def quantize_command(
     search: Annotated[bool | None, Option(help="gptq (on by default), rtn: search for each group's scale.")] = None,
     drift: Annotated[float | None, Option(help="All but rtn: the share of earlier error to repair; 0.5.")] = None,
     feedback: Annotated[bool | None, Option(help="awq: pass rounding errors on, as gptq does. On by default.")] = None,
-    steps: Annotated[int | None, Option(help="paro: how long each rotation is trained; 60.")] = None,
+    steps: Annotated[int | None, Option(help="paro: how long each rotation is trained; 30.")] = None,
     eora_rank: Annotated[int, Option(help="Also write OUT/eora, an adapter of this rank that repairs error.")] = 0,
     calibration: Annotated[
         Path | None, Option(help="Text, JSON, JSON Lines, CSV or safetensors. By default the model samples its own.")

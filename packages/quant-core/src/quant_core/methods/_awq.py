@@ -53,6 +53,7 @@ class AWQ(FourBitMethod):
 
     def input_factors(self, weight: torch.Tensor, inputs: torch.Tensor, ties: torch.Tensor) -> torch.Tensor:
         weight, energies = _scaling.some_columns(weight), inputs.square().mean(0)
+        energies = _scaling.left_by_feedback(energies) if self.feedback else energies
 
         def cost(factors: torch.Tensor) -> torch.Tensor:
             return _scaling.weight_noise(weight * factors[:, None], energies / factors**2, self.group_size, self.sym)

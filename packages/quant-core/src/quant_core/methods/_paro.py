@@ -49,7 +49,7 @@ class ParoQuant(FourBitMethod):
     name: ClassVar[str] = "paro"
     group_sizes: ClassVar[tuple[int, ...]] = GROUP_SIZES
 
-    steps: int = dataclasses.field(default=60, kw_only=True)
+    steps: int = dataclasses.field(default=30, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

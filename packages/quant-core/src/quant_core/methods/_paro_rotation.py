@@ -15,7 +15,7 @@ from ..formats._paro import Rotation
 from ._objective import DAMPING
 from ._scaling import in_groups
 
-_PACE = 0.1
+_PACE = 0.2
 _LIMIT = math.log(32)  # the scales' reach, which leaves room in float16
 
 

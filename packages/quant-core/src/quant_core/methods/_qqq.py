@@ -15,7 +15,6 @@ from ._four_bit import SIDE_FILE, FourBitMethod
 from ._integer import side_by_side
 
 _SAMPLED_TOKENS = 256
-_LEFT_BY_FEEDBACK = 0.5  # of the weights' rounding error. Nothing repairs that of the activations.
 
 
 def _widened(weight: IntegerWeight) -> _qqq.QqqWeight:
@@ -45,13 +44,13 @@ class QQQ(FourBitMethod):
 
     def input_factors(self, weight: torch.Tensor, inputs: torch.Tensor, ties: torch.Tensor) -> torch.Tensor:
         """A token's largest input sets the step of all its others, so both roundings count."""
-        weight, energies = _scaling.some_columns(weight), inputs.square().mean(0)
+        weight, energies = _scaling.some_columns(weight), _scaling.left_by_feedback(inputs.square().mean(0))
         sizes, gains = inputs[:: -(-len(inputs) // _SAMPLED_TOKENS) | 1].abs(), weight.square().sum(1)
 
         def cost(factors: torch.Tensor) -> torch.Tensor:
             weights = _scaling.weight_noise(weight * factors[:, None], energies / factors**2, self.group_size, True)
             steps = (sizes / factors).amax(1) / 127
-            return _LEFT_BY_FEEDBACK * weights + steps.square().mean() / 12 * (gains @ factors**2)
+            return weights + steps.square().mean() / 12 * (gains @ factors**2)
 
         return _scaling.best_factors(weight, energies, ties, cost)
 

@@ -22,6 +22,11 @@ def in_groups(rows: torch.Tensor, group_size: int) -> torch.Tensor:
     return pad(rows, (0, 0, 0, -len(rows) % size)).unflatten(0, (-1, size))
 
 
+def left_by_feedback(energies: torch.Tensor) -> torch.Tensor:
+    """About how much each input's rounding error still counts. Feedback repairs that of the largest inputs best."""
+    return (energies * energies.median()).sqrt() / 2
+
+
 def weight_noise(weight: torch.Tensor, energies: torch.Tensor, group_size: int, sym: bool) -> torch.Tensor:
     """The squared error that 4-bit rounding adds to the outputs, where each input has so much energy."""
     low, high = in_groups(weight, group_size).aminmax(dim=1)
