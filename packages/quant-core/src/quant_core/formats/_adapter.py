@@ -24,6 +24,7 @@ _READ = {
 _WITHOUT_EFFECT = {
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "runtime_config", "eva_config", "megatron_core", "qalora_group_size"),
+    "merge_weights",  # early releases wrote it
     *("bias", "ensure_weight_tying"),  # these act only through tensors, which are checked themselves
 }
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
@@ -130,7 +131,10 @@ class Settings:
                 f"init_lora_weights is {start!r}, which is not supported; have PEFT save the adapter as a plain LoRA"
             )
         if others := [name for name, value in settings.items() if value and name not in _READ | _WITHOUT_EFFECT]:
-            raise QuantError(f"it sets {some(others)}, which is not supported; only plain LoRA on linear layers is")
+            raise QuantError(
+                f"it sets {some(others)}, which this release does not support; it runs plain LoRA on linear layers. "
+                "Use PEFT on the loaded model, or remove the setting if it is only a note"
+            )
         self._is_stabilised = settings.get("use_rslora") or False
         if not isinstance(self._is_stabilised, bool):
             raise _wrong("use_rslora", self._is_stabilised, "true or false")
