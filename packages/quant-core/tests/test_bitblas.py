@@ -37,7 +37,7 @@ def integer_layers(model):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engine_holds_any_integer_weight_exactly(name):
     for layer in integer_layers(quant_core.load(ROOT / name, "cpu", "float32", "torch")):
-        weight = layer.integer_weight()
+        weight = layer.unpacked()
         engine, x = _bitblas.Bitblas(weight, None, False), torch.randn(2, 3, weight.in_features)
         before, after = weight.tensors(), copy.deepcopy(engine).weight().tensors()
         assert before.keys() == after.keys()
@@ -74,7 +74,7 @@ def test_auto_takes_only_an_operator_at_hand(monkeypatch, backend, machete_fits,
 def test_what_it_cannot_run_is_named():
     with pytest.raises(QuantError, match="bitblas backend cannot run on cpu"):
         quant_core.load(ROOT / TWO_BITS, "cpu", backend="bitblas")
-    weight = integer_layers(quant_core.load(ROOT / TWO_BITS, "cpu"))[0].integer_weight()
+    weight = integer_layers(quant_core.load(ROOT / TWO_BITS, "cpu"))[0].unpacked()
     for change, reason in [
         ({"scales": weight.scales.float() * 1e-9}, "scales that torch.float16 can hold"),
         ({"groups": torch.zeros(weight.in_features, dtype=torch.int32)}, "groups of equal size"),

@@ -8,6 +8,7 @@ from typing import Any
 from .._errors import some
 from ._integer_layouts import AWQ, COMPRESSED, Layout
 
+SIDE_FILE = "quantize_config.json"
 _FUSED = {
     "q_proj": "qkv_proj",
     "k_proj": "qkv_proj",
@@ -140,6 +141,10 @@ def peer_limits(layers: Mapping[str, tuple[Layout, int, int]], plain: Collection
         notes.append(f"vLLM loads GPTQ only with symmetric 4 or 8 bits, unlike {some(other, 1)}.{advice}")
     if split := _split_modules({**dict.fromkeys(plain), **layouts}):
         notes.append(f"vLLM needs the same settings for all parts of a fused layer ({some(split, 1)}).")
-    if ragged := [name for name, (_, inputs, outputs) in layers.items() if inputs % 32 or outputs % 32]:
-        notes.append(f"vLLM and GPTQModel may refuse sizes that are not multiples of 32 ({some(ragged, 1)}).")
-    return notes
+    return notes + size_limits({name: (inputs, outputs) for name, (_, inputs, outputs) in layers.items()})
+
+
+def size_limits(sizes: Mapping[str, tuple[int, int]]) -> list[str]:
+    """For GPTQ or AWQ layers of these `(in, out)`."""
+    ragged = [name for name, (inputs, outputs) in sizes.items() if inputs % 32 or outputs % 32]
+    return [f"vLLM and GPTQModel may refuse sizes that are not multiples of 32 ({some(ragged, 1)})."] if ragged else []

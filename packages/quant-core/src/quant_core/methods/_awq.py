@@ -1,23 +1,23 @@
 """The AWQ method: input scales that the layer before absorbs, a clipped grid, and AWQ's layout."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 
-from .._errors import some
 from ..formats import _integer_layouts
 from ..formats._integer_layouts import Layout
+from ..formats._integer_peers import SIDE_FILE, size_limits
 from . import _rounding, _scaling
 from ._base import Outline, Problem, Solution
-from ._four_bit import SIDE_FILE, FourBitMethod
-from ._integer import GROUP_SIZES, headers_of, side_by_side, with_scaled_outputs
+from ._four_bit import FourBitMethod
+from ._integer import GROUP_SIZES, LayoutMethod
 
 
 @dataclass(frozen=True)
-class AWQ(FourBitMethod):
+class AWQ(FourBitMethod, LayoutMethod):
     """Settings for the AWQ format and method, which have 4 bits.
 
     `group_size` is 32, 64, 128, or -1 for one scale per output. With `sym`, all zero points are 8.
@@ -65,20 +65,6 @@ class AWQ(FourBitMethod):
         for own in _rounding.rounded(problems, recipe):
             yield own.solution(_integer_layouts.write(own.weight, self.layout))
 
-    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        return side_by_side(ranges)
-
-    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
-        return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
-
-    def rescaled(
-        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        return with_scaled_outputs(tensors, outputs)
-
-    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
-        return headers_of(self.layout, inputs, outputs, has_bias)
-
     def notes(self, outline: Outline) -> list[str]:
         layers, notes = outline.layers, []
         sizes = {layer.method.group_size for layer in layers.values()}
@@ -86,9 +72,7 @@ class AWQ(FourBitMethod):
             notes.append("vLLM needs one group size for an AWQ model. For it, run: quant export MODEL OUT --format awq")
         elif any(layer.inputs % self.group_size for layer in layers.values()) and sizes != {self.group_size}:
             notes.append(f"Groups of {self.group_size} do not divide every layer's inputs, so all are {min(sizes)}.")
-        if ragged := [name for name, layer in layers.items() if layer.inputs % 32 or layer.outputs % 32]:
-            notes.append(f"vLLM and GPTQModel may refuse sizes that are not multiples of 32 ({some(ragged, 1)}).")
-        return notes
+        return notes + size_limits({name: (layer.inputs, layer.outputs) for name, layer in layers.items()})
 
     def config(
         self, outline: Outline, tensors: Mapping[str, Mapping[str, torch.Tensor]], facts: Mapping[str, Any]

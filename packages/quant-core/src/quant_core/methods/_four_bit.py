@@ -12,8 +12,6 @@ from ..formats._integer_peers import dynamic_rules
 from . import _rounding
 from ._base import Method, Outline
 
-SIDE_FILE = "quantize_config.json"
-
 
 @dataclass(frozen=True)
 class FourBitMethod(Method):

@@ -1,6 +1,7 @@
 """What the methods for integer formats share, and the simplest of them: round to nearest."""
 
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
@@ -59,8 +60,30 @@ def headers_of(layout: Layout, inputs: int, outputs: int, has_bias: bool) -> dic
     }
 
 
+class LayoutMethod(Method):
+    """One that stores a plain integer weight."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        return side_by_side(ranges, shared=["g_idx"])
+
+    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
+        return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
+
+    def rescaled(
+        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return with_scaled_outputs(tensors, outputs)
+
+    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
+        return headers_of(self.layout, inputs, outputs, has_bias)
+
+
 @dataclass(frozen=True)
-class IntegerMethod(Method):
+class IntegerMethod(LayoutMethod):
     default_head_bits: ClassVar[float | None] = None
 
     bits: float = 4
@@ -112,21 +135,7 @@ class IntegerMethod(Method):
         layouts = {name: layer.method.layout for name, layer in outline.layers.items()}
         preferred = dataclasses.replace(self.layout, name=next(iter(layouts.values())).name)
         config = _integer_peers.integer_config(layouts, outline.plain, outline.head, preferred)
-        return config | {"meta": {**facts.get("meta", {}), "algorithm": self.name}}, "quantize_config.json"
-
-    def join(self, ranges: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        return side_by_side(ranges, shared=["g_idx"])
-
-    def decode(self, tensors: Mapping[str, torch.Tensor], inputs: int, outputs: int) -> torch.Tensor:
-        return _integer_layouts.read(tensors, self.layout, inputs, outputs).matrix()
-
-    def rescaled(
-        self, tensors: Mapping[str, torch.Tensor], inputs: torch.Tensor, outputs: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        return with_scaled_outputs(tensors, outputs)
-
-    def headers(self, inputs: int, outputs: int, has_bias: bool) -> dict[str, torch.Tensor]:
-        return headers_of(self.layout, inputs, outputs, has_bias)
+        return config | {"meta": {**facts.get("meta", {}), "algorithm": self.name}}, _integer_peers.SIDE_FILE
 
     def relative_error(self) -> float:
         return (2**self.bits - 1) ** -2

@@ -10,10 +10,11 @@ import torch
 from .._errors import QuantError, some
 from ..calibration._statistics import Statistics
 from ..formats import _paro
+from ..formats._integer_peers import SIDE_FILE
 from ..formats._paro import ParoWeight, Rotation
 from . import _paro_rotation, _rounding
 from ._base import Outline, Problem, Solution, header
-from ._four_bit import SIDE_FILE, FourBitMethod
+from ._four_bit import FourBitMethod
 from ._integer import GROUP_SIZES, dividing_size, headers_of, side_by_side, smaller_groups, with_scaled_outputs
 from ._scaling import in_groups, some_columns
 

@@ -9,9 +9,10 @@ import torch
 from .._errors import some
 from ..formats import _qqq
 from ..formats._integer import IntegerWeight
+from ..formats._integer_peers import SIDE_FILE
 from . import _rounding, _scaling
 from ._base import Layer, Outline, Problem, Solution, header
-from ._four_bit import SIDE_FILE, FourBitMethod
+from ._four_bit import FourBitMethod
 from ._integer import side_by_side
 
 _SAMPLED_TOKENS = 256

@@ -154,7 +154,7 @@ def _integers(packed: _Packed, form: str) -> _Output:
 
     def convert(name: str, with_codes: bool) -> tuple[Layout, dict[str, torch.Tensor]]:
         with about(packed.stored_names[name]):
-            layout, tensors = _converted(packed.layer(name, with_codes).integer_weight(), form, common)
+            layout, tensors = _converted(packed.layer(name, with_codes).unpacked(), form, common)
         return layout, {f"{packed.stored_names[name]}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
     output, layouts = _Output(), {}
@@ -175,7 +175,7 @@ def _integers(packed: _Packed, form: str) -> _Output:
         log.warning("The scales keep their stored type. A program that loads them as bfloat16 rounds them slightly.")
     output.documents = {
         "config.json": packed.config(config),
-        **({} if form == COMPRESSED else {"quantize_config.json": config}),
+        **({} if form == COMPRESSED else {_integer_peers.SIDE_FILE: config}),
     }
     return output
 

@@ -144,9 +144,6 @@ class IntegerLinear(EngineLinear[IntegerWeight]):
         super().__init__(tensors, _integer_layouts.read(tensors, layout, inputs, outputs))
         self.layout, self.bits, self.group_size = layout, layout.bits, layout.group_size
 
-    def integer_weight(self) -> IntegerWeight:
-        return self.unpacked()
-
     def _read(self, tensors: Mapping[str, torch.Tensor]) -> IntegerWeight:
         return _integer_layouts.read(tensors, self.layout, self.in_features, self.out_features)
 
