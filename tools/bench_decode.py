@@ -1,6 +1,7 @@
 """`quant bench` for random models of real shapes, made on the device. Prints one JSON object a model."""
 
 import argparse
+import functools
 import gc
 import itertools
 import json
@@ -23,7 +24,27 @@ from quant_core.runtime._routed import RoutedExperts
 CONFIGS: dict[str, dict[str, Any]] = {
     "exl3": {"quant_method": "exl3"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "qqq": {"quant_method": "qqq", "bits": 4, "group_size": 128},
+    "paro": {"quant_method": "paroquant", "bits": 4, "group_size": 128},
+    "paro-apart": {"quant_method": "paroquant", "bits": 4, "group_size": 128},
 }
+
+
+def random_words(*shape: int) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def random_rotation(k: int) -> dict[str, torch.Tensor]:
+    return {
+        "channel_scales": torch.rand(1, k, dtype=torch.float16) + 0.5,
+        "pairs": torch.rand(8, k // 128, 128).argsort().flatten(1).short(),
+        "theta": torch.randn(8, k // 2, dtype=torch.float16),
+    }
+
+
+shared_rotation = functools.cache(random_rotation)
+"""Linears with one input share a rotation in our files, and have their own in GPTQModel's: `paro-apart`."""
 
 
 def random_tensors(form: str, k: int, n: int, bits: int) -> dict[str, torch.Tensor]:
@@ -34,11 +55,15 @@ def random_tensors(form: str, k: int, n: int, bits: int) -> dict[str, torch.Tens
             "svh": torch.randn(n, dtype=torch.float16),
             "mul1": torch.full((), -2082680531, dtype=torch.int32),
         }
-    return {
-        "qweight": torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32),
-        "qzeros": torch.full((k // 128, n // 8), 0x77777777, dtype=torch.int32),
-        "scales": torch.empty((k // 128, n), dtype=torch.float16).normal_(0, 0.004),
-    }
+    if form == "qqq":
+        s_group = torch.empty((k // 128, n), dtype=torch.float16).uniform_(8, 16)
+        return {"B": random_words(k // 16, 2 * n), "s_group": s_group, "s_channel": torch.randn(1, n) * 0.0003}
+    scales = torch.empty((k // 128, n), dtype=torch.float16).normal_(0, 0.004)
+    if form == "gptq":
+        zeros = torch.full((k // 128, n // 8), 0x77777777, dtype=torch.int32)
+        return {"qweight": random_words(k // 8, n), "qzeros": zeros, "scales": scales}
+    tensors = {"qweight": random_words(k, n // 8), "qzeros": random_words(k // 128, n // 8), "scales": scales}
+    return tensors if form == "awq" else tensors | (shared_rotation if form == "paro" else random_rotation)(k)
 
 
 def random_adapter(model: Any, rank: int, device: torch.device) -> Fitted:
@@ -86,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=random_models.SHAPES)
     parser.add_argument("--blocks", type=int, required=True)
-    parser.add_argument("--formats", nargs="+", choices=["bfloat16", *CONFIGS], default=["bfloat16", *CONFIGS])
+    parser.add_argument("--formats", nargs="+", choices=["bfloat16", *CONFIGS], default=["bfloat16", "exl3", "gptq"])
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512])
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--adapter-ranks", type=int, nargs="+", default=[0], help="0 is no adapter")

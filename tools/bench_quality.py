@@ -18,7 +18,9 @@ SCORED_ROWS = 16
 
 
 def score(model: str, text: Path, options: argparse.Namespace, adapter: str | None) -> dict[str, float]:
-    (result,) = evaluate([model], options.model, text, SCORED_ROWS, SEQ_LEN, options.device, "float32", "torch", False, adapter)
+    (result,) = evaluate(
+        [model], options.model, text, SCORED_ROWS, SEQ_LEN, options.device, "float32", "torch", False, adapter
+    )
     names = ("kl", "kl_standard_error", "perplexity", "reference_perplexity", "bits_per_weight")
     return {name: round(result.scores[name], 5) for name in names}
 
@@ -34,6 +36,7 @@ def main() -> None:
     parser.add_argument("--efforts", nargs="+", default=["default"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--settings", type=json.loads, nargs="+", default=[{}], help='as in {"drift": 0}')
+    parser.add_argument("--override", action="append", default=[])
     parser.add_argument("--eora-rank", type=int, default=0, help="scores with and without the adapter")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the models")
@@ -50,6 +53,7 @@ def main() -> None:
                 rows=CALIBRATION_ROWS,
                 seq_len=SEQ_LEN,
                 head_bits=16,
+                overrides=options.override,
                 device=options.device,
                 seed=seed,
                 effort=effort,
@@ -65,13 +69,18 @@ def main() -> None:
                 "seed": seed,
                 "eora_rank": options.eora_rank,
                 **settings,
+                "overrides": options.override,
                 "sampled": options.calibration is None,
             }
             run |= {"rates": Counter(module.bits for module in report.modules), "seconds": report.seconds}
             run |= {"tuned": sum(module.tuned for module in report.modules)}
             run |= {"bytes": sum(path.stat().st_size for path in Path(out).rglob("*"))}
             if options.keep:
-                name = "-".join(map(str, (options.method, effort, options.size or bits, *settings.values(), options.eora_rank, seed)))
+                name = "-".join(
+                    map(
+                        str, (options.method, effort, options.size or bits, *settings.values(), options.eora_rank, seed)
+                    )
+                )
                 shutil.copytree(out, options.keep / name, dirs_exist_ok=True)
             for text, rank in itertools.product(options.text, {0, options.eora_rank}):
                 scores = score(out, text, options, f"{out}/eora" if rank else None)

@@ -1,6 +1,7 @@
 """Memory and time of whole runs, each in a new process. Linux only. Prints one JSON object a run."""
 
 import argparse
+import itertools
 import json
 import logging
 import multiprocessing
@@ -42,7 +43,7 @@ def peak_resident() -> int:
     return (int(match[1]) if match else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) << 10
 
 
-def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> dict[str, Any]:
+def measure(model: str, out: Path, method: str, rows: int, options: argparse.Namespace) -> dict[str, Any]:
     events = BufferingHandler(1 << 30)
     logging.getLogger("quant_checkpoint").addHandler(events)
     logging.getLogger("quant_checkpoint").setLevel(logging.INFO)
@@ -55,7 +56,7 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
         report = quant_core.quantize(
             model,
             out,
-            METHODS[options.method](options.bits),
+            METHODS[method](options.bits),
             None if options.sample else options.calibration or ids,
             rows=rows,
             seq_len=options.seq_len,
@@ -65,6 +66,7 @@ def measure(model: str, out: Path, rows: int, options: argparse.Namespace) -> di
             max_memory=options.max_memory,
             progress=False,
             effort=options.effort,
+            eora_rank=options.eora_rank,
         )
     seconds, budget = time.perf_counter() - began, budgets[0][2]
     megabytes = {"resident": peak_resident(), "planned": budget.peak, "least": budget.least, "spilled": budget.spilled}
@@ -89,9 +91,10 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--calibration", help="a file; by default random tokens")
     parser.add_argument("--sample", action="store_true", help="let the model sample its calibration")
-    parser.add_argument("--method", choices=METHODS, default="exl3")
+    parser.add_argument("--method", nargs="+", choices=METHODS, default=["exl3"])
     parser.add_argument("--bits", type=float, default=4)
     parser.add_argument("--effort", default="default")
+    parser.add_argument("--eora-rank", type=int, default=0)
     parser.add_argument("--head-bits", type=float)
     parser.add_argument("--override", action="append", default=[])
     parser.add_argument("--max-memory")
@@ -104,10 +107,10 @@ def main() -> None:
             if model in random_models.SHAPES:
                 model = str(random_models.write(Path(folder, "in"), model, blocks, options.device, **options.config))
                 name["blocks"] = blocks
-            for number, rows in enumerate(options.rows):
+            for number, (method, rows) in enumerate(itertools.product(options.method, options.rows)):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    figures = pool.submit(measure, model, Path(folder, str(number)), rows, options).result()
-                print(json.dumps(name | {"rows": rows} | figures), flush=True)
+                    figures = pool.submit(measure, model, Path(folder, str(number)), method, rows, options).result()
+                print(json.dumps(name | {"method": method, "rows": rows} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import quant_core
-from quant_core import EXL3, GPTQ, RTN
+from quant_core import AWQ, EXL3, GPTQ, QQQ, RTN, ParoQuant
 
 PEER = """
-import json, sys, traceback, torch
+import json, os, sys, traceback, torch
 from safetensors.torch import load_file, save_file
 
 def load(folder):
@@ -29,8 +29,11 @@ def load(folder):
         from transformers import AutoModelForCausalLM
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     from gptqmodel import GPTQModel
-    backend = {"exl3": "exl3_torch", "gptq": "gptq_torch", "awq": "awq_torch"}[method]
-    return GPTQModel.load(folder, device="cpu", dtype=torch.float16, backend=backend).model
+    from gptqmodel.adapter.adapter import Lora
+    backend = "paroquant_cuda" if method == "paroquant" else method + "_torch"
+    more = {"adapter": Lora(rank=16, path=folder + "/eora")} if os.path.isdir(folder + "/eora") else {}
+    model = GPTQModel.load(folder, device="cpu", dtype=torch.float16, backend=backend, **more).model
+    return model.float() if method == "qqq" else model
 
 for folder in sys.argv[2:]:
     try:
@@ -54,6 +57,13 @@ CASES: list[tuple[str, str, Any, dict[str, Any], list[str]]] = [
     ("gptq-mixed", "llama", GPTQ(), {"overrides": MIXED, "head_bits": 8}, ["compressed-tensors"]),
     ("gptq-experts", "qwen3_moe", GPTQ(), {}, []),
     ("rtn-8-channel", "llama", RTN(8, group_size=-1), {}, ["compressed-tensors"]),
+    ("awq", "qwen2", AWQ(), {}, ["gptq_v2"]),
+    ("qqq", "llama", QQQ(), {}, []),
+    ("qqq-one-group", "qwen2", QQQ(group_size=-1), {}, []),
+    ("paro", "qwen2", ParoQuant(), {}, []),
+    ("paro-64", "llama", ParoQuant(group_size=64), {}, []),
+    ("eora-gptq-3", "llama", GPTQ(3), {"eora_rank": 16}, []),
+    ("eora-awq", "llama", AWQ(), {"eora_rank": 16}, []),
 ]
 SIZES = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
 # With every expert chosen, no rounding can flip the routing.
@@ -73,7 +83,7 @@ def save_source(kind: str, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
-    parser.add_argument("--only", default="", help="the start of the cases' names")
+    parser.add_argument("--only", nargs="+", default=[""], help="starts of the cases' names")
     options = parser.parse_args()
     torch.manual_seed(0)
     ids = torch.randint(SIZES["vocab_size"], (34, 128))
@@ -81,7 +91,7 @@ def main() -> None:
         work = Path(temporary)
         outs: list[Path] = []
         save_file({"input_ids": ids[32:]}, work / "ids")
-        for name, kind, method, more, formats in (case for case in CASES if case[0].startswith(options.only)):
+        for name, kind, method, more, formats in (case for case in CASES if case[0].startswith(tuple(options.only))):
             source = save_source(kind, work / f"source-{name}")
             quant_core.quantize(source, work / name, method, ids[:32], progress=False, **more)
             for form in formats:
@@ -90,7 +100,8 @@ def main() -> None:
         subprocess.run([options.python, "-c", PEER, work / "ids", *outs], check=True, cwd=work)
         agreed = True
         for out in outs:
-            ours, theirs = quant_core.load(out, "cpu")(ids[32:]).logits.detach(), Path(f"{out}.logits")
+            model = quant_core.load(out, "cpu", adapter=out / "eora" if (out / "eora").exists() else None)
+            ours, theirs = model(ids[32:]).logits.detach(), Path(f"{out}.logits")
             error = float((ours - load_file(theirs)["logits"]).norm() / ours.norm()) if theirs.exists() else torch.inf
             agreed &= error < (1e-4 if "compressed" in out.name else 1e-2)  # in float32, or else in float16
             print(f"{out.name}: relative error {error:.1e}")

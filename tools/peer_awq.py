@@ -25,9 +25,7 @@ def main() -> None:
     starts = range(0, CALIBRATION_ROWS * SEQ_LEN, SEQ_LEN)
     rows = [{"input_ids": ids[start : start + SEQ_LEN], "attention_mask": [1] * SEQ_LEN} for start in starts]
     settings = {"bits": 4, "group_size": options.group_size, "sym": options.sym, "device": options.device}
-    model = peer.GPTQModel.load(
-        options.model, peer.QuantizeConfig(method="awq", format="gemm", **settings)
-    )
+    model = peer.GPTQModel.load(options.model, peer.QuantizeConfig(method="awq", format="gemm", **settings))
     model.quantize(rows)
     model.save(options.out)
 
