@@ -122,7 +122,12 @@ def test_damaged_folders_raise(folder, damage, message):
 def test_a_config_saved_by_a_windows_editor(folder, encoding):
     config = folder / "config.json"
     config.write_text(config.read_text(), encoding=encoding, newline="\r\n")
-    assert logit_error(quant_core.load(folder), MODELS[2]) < 5e-3
+    generation = folder / "generation_config.json"
+    generation.write_text(json.dumps({"eos_token_id": [2, 7]}), encoding=encoding)
+    assert logit_error(model := quant_core.load(folder), MODELS[2]) < 5e-3
+    assert model.generation_config.eos_token_id == [2, 7]
+    generation.unlink()
+    assert quant_core.load(folder).generation_config.eos_token_id == model.config.eos_token_id
 
 
 def test_plain_models_load_as_strictly(tmp_path):

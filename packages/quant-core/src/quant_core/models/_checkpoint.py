@@ -13,9 +13,9 @@ from typing import Any
 import huggingface_hub
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer, GenerationConfig
 
-from .._errors import QuantError, first_line
+from .._errors import QuantError, first_line, log
 from ..formats._integer_config import combined
 from ._tensor_files import Tensors
 
@@ -98,6 +98,21 @@ class Checkpoint:
             return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(self.raw_config))
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, StrictDataclassError) as error:
             raise QuantError(f"{self.folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from error
+
+    def generation_config(self) -> Any:
+        """transformers' own reader would silently pass over a file with a byte-order mark, and its end tokens."""
+        path = self.folder / "generation_config.json"
+        try:
+            settings = read_json(path) if path.is_file() else None
+        except QuantError as error:
+            log.warning("%s. The settings of config.json are used.", error)
+            settings = None
+        try:
+            if settings is None:
+                return GenerationConfig.from_model_config(copy.deepcopy(self.raw_config))
+            return GenerationConfig.from_dict(settings)
+        except (ValueError, TypeError) as error:
+            raise QuantError(f"{self.folder} has invalid settings for generation: {first_line(error)}") from error
 
     @functools.cached_property
     def quantization(self) -> dict[str, Any] | None:

@@ -42,6 +42,7 @@ def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype,
             model: Any = AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
                 config=config,
+                generation_config=checkpoint.generation_config(),
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
