@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tiny_models import build, save
 
 from quant_core import EXL3, QuantError
+from quant_core.cli._main import quantize_command
 from quant_core.models._checkpoint import Checkpoint
 from quant_core.models._source import Source
 from quant_core.pipeline._plan import make_plan, parse_override
@@ -97,3 +98,11 @@ def test_overrides_match_either_spelling_of_a_name(plan):
 def test_bad_plans_are_named(plan, options, message):
     with pytest.raises(QuantError, match=message):
         plan(**options)
+
+
+def test_a_dry_run_counts_the_adapter_apart_from_the_weights(tmp_path, capsys):
+    source, lines = str(save(build(num_hidden_layers=1), tmp_path / "in")), []
+    for rank in (0, 8):
+        quantize_command(source, tmp_path / "out", "awq", eora_rank=rank, device="cpu", dry_run=True)
+        lines += [line.split("; ") for line in capsys.readouterr().out.splitlines() if line.startswith("output size")]
+    assert lines[1][1:] == [lines[0][1], "20.8 kB of the size are the EoRA adapter"]

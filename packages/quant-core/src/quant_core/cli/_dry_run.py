@@ -41,6 +41,10 @@ def print_plan(job: Job) -> None:
     print_table(table + [[name, count, "", "kept", reason] for (name, reason), count in kept.items()])
 
     weights = sum(linear.weights for linear in plan.methods)
+    bits = 8 * sum(map(plan.stored_bytes, plan.methods)) / weights
+    size = f"{shown(job.output_bytes(plan))}; {bits:.2f} bits per quantized weight"
+    if plan.eora_rank:
+        size += f"; {shown(sum(map(plan.adapter_bytes, plan.methods)))} of the size are the EoRA adapter"
     place = f"{shown(budget.spilled)} of them on disk" if budget.spilled else "in memory"
     resume = "on" if library() else "off; in a clone, run: pip install '.[checkpoint]'"
     if holds_state(work_path(job.out)):
@@ -48,10 +52,7 @@ def print_plan(job: Job) -> None:
     print()
     print_table(
         [
-            [
-                "output size",
-                f"{shown(job.output_bytes(plan))}; {8 * budget.packed / weights:.2f} bits per quantized weight",
-            ],
+            ["output size", size],
             ["calibration", f"{job.tokens} tokens, {'sampled from the model' if job.given is None else 'given'}"],
             ["activations", f"{shown(budget.activations)}, {place}"],
             ["peak memory", f"up to {shown(budget.peak)} on {job.ranks.device}; solving needs {shown(budget.least)}"],
