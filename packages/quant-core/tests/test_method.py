@@ -161,6 +161,9 @@ def test_single_layers_and_convolutions(make, shape):
         (lambda: quant_core.quantize_layer(nn.Linear(8, 8), torch.ones(2, 4)), "must be 8"),
         (lambda: quant_core.quantize_layer(nn.Linear(8, 8), torch.full((2, 8), torch.inf)), "NaN or infinity"),
         (lambda: quant_core.quantize_layer(nn.Conv1d(8, 8, 1, groups=2), []), "2 groups"),
+        (lambda: quant_core.quantize_layer(nn.Linear(8, 8), torch.ones(2, 8), "awq"), "method is 'awq'"),
+        (lambda: quant_core.quantize_layer(nn.Linear(8, 8), [(torch.ones(2, 8), 0)]), "an input is a tuple"),
+        (lambda: quant_core.ParoQuant(steps=2.5), "whole number"),
         (lambda: quant_core.quantize_layer(nn.ReLU(), []), "neither"),
     ],
 )

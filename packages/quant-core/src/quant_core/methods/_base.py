@@ -182,6 +182,11 @@ class Method(ABC):
         """The `quantization_config`, and the side file that repeats it. The tensors may be on the meta device."""
 
 
+def require_method(method: object) -> None:
+    if not isinstance(method, Method):
+        raise QuantError(f"method is {method!r}; pass settings such as quant_core.EXL3(bits=4)")
+
+
 def for_one_module(method: Method, **settings: Any) -> Method:
     """The method with some settings changed, and with a rate that a single module can have."""
     method = method.changed(**settings)

@@ -55,6 +55,8 @@ class ParoQuant(FourBitMethod):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_between("steps", 0, 10_000)
+        if self.steps % 1:
+            raise QuantError(f"steps is {self.steps!r}; it must be a whole number")
         object.__setattr__(self, "steps", int(self.steps))
 
     def settled(self, outline: Outline) -> dict[str, Self]:
@@ -71,7 +73,8 @@ class ParoQuant(FourBitMethod):
 
     def solve(self, problems: Iterable[Problem]) -> Iterator[Solution]:
         """Whole linears with one input get one rotation, so that they can share it when they run."""
-        problems, turned = list(problems), {}
+        problems = list(problems)
+        turned: dict[int, tuple[Problem, Rotation]] = {}
         for sharing in _rounding.sharing_an_input(problems):
             whole = [problem for problem in sharing if problem.sample is None]
             for own in filter(None, [whole, *([problem] for problem in sharing if problem.sample is not None)]):

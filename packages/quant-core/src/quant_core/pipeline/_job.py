@@ -15,7 +15,7 @@ import torch
 
 from .._errors import QuantError, log, some
 from ..calibration._rows import Amount, Data, RowMaker
-from ..methods._base import Method
+from ..methods._base import Method, require_method
 from ..methods._eora import MOST_RANK
 from ..models._checkpoint import Checkpoint
 from ..models._source import UNKNOWN_LAYER, Linear, Source
@@ -58,8 +58,7 @@ class Job:
     ) -> None:
         self.options, self.ranks, self.out = options, ranks, Path(os.path.expanduser(out)).resolve()
         method, texts = options.method, options.overrides
-        if not isinstance(method, Method):
-            raise QuantError(f"method is {method!r}; pass settings such as quant_core.EXL3(bits=4)")
+        require_method(method)
         if options.effort not in EFFORTS:
             raise QuantError(f"effort is {options.effort!r}; use one of {', '.join(EFFORTS)}")
         if options.effort == "max" and not method.needs_calibration:
@@ -104,6 +103,7 @@ class Job:
             if (least := self.output_bytes(self.plan)) > self.size:
                 raise QuantError(
                     f"the size is {shown(self.size)}, and this model takes {shown(least)} at the lowest rate; "
+                    f"{'the EoRA adapter, ' if options.eora_rank else ''}"
                     "embeddings, and modules that are skipped or overridden, do not shrink with it"
                 )
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._errors import QuantError, log
 from ..calibration._statistics import Accumulator
-from ..methods._base import Layer, Method, Outline, Problem, for_one_module
+from ..methods._base import Layer, Method, Outline, Problem, for_one_module, require_method
 from ..methods._exl3 import EXL3
 from ..methods._objective import require_finite
 from ..models._linears import bias_of, is_linear, matrix_of
@@ -53,6 +53,7 @@ class QuantizedConvolution(nn.Module):
         return y.movedim(-1, -self._axes - 1).contiguous()
 
 
+@torch.inference_mode(False)  # ParoQuant learns by gradients
 @torch.no_grad()
 def quantize_layer(
     module: nn.Module,
@@ -66,7 +67,8 @@ def quantize_layer(
 
     `inputs` is one batch, or several, of what the module is given. The module is not changed.
     """
-    method = for_one_module(EXL3() if method is None else method)
+    require_method(method := EXL3() if method is None else method)
+    method = for_one_module(method)
     patches = None
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         if module.groups != 1:
@@ -79,6 +81,8 @@ def quantize_layer(
 
     sums = Accumulator({"": weight})
     for batch in [inputs] if isinstance(inputs, torch.Tensor) else inputs:
+        if not isinstance(batch, torch.Tensor):
+            raise QuantError(f"an input is a {type(batch).__name__}; each must be a tensor, without labels")
         x = patches(batch) if patches else batch
         if x.shape[-1:] != weight.shape[:1]:
             raise QuantError(f"an input has shape {list(x.shape)}; its last dimension must be {len(weight)}")
