@@ -7,12 +7,12 @@ import types
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_models import FIXTURES, edit_config, edit_tensors, error, needs_gpu
 
 import quant_core
 from quant_core import QuantError, _kernels
-from quant_core.formats import _paro, _qqq
+from quant_core.formats import _adapter, _paro, _qqq
 from quant_core.runtime import _backends
 
 ROOT = FIXTURES / "qqq-paro"
@@ -113,6 +113,25 @@ def test_a_config_with_a_rotation_of_the_whole_model_is_refused(tmp_path):
     edit_config(folder, lambda config: config.pop("quantization_config"))
     with pytest.raises(QuantError, match="sets rotation"):
         quant_core.load(folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "warns"), [(QQQ, "owner/original", True), (QQQ, f"C:\\{QQQ}", False), (PARO, "original", False)]
+)
+def test_an_adapter_for_the_original_meets_scaled_inputs(tmp_path, caplog, name, base, warns):
+    a, b = _adapter.keys(LAYER)
+    save_file({a: torch.ones(1, 256), b: torch.ones(128, 1)}, tmp_path / _adapter.WEIGHTS)
+    config = _adapter.config(1, [LAYER]) | {"base_model_name_or_path": base}
+    (tmp_path / _adapter.CONFIG).write_text(json.dumps(config), encoding="utf-16")
+    quant_core.load(ROOT / name, "cpu", adapter=tmp_path)
+    assert ("rescales linears' inputs" in caplog.text) == warns
+
+
+@torch.inference_mode()
+def test_a_rotation_is_learned_in_inference_mode():
+    torch.manual_seed(0)
+    module, x = torch.nn.Linear(32, 8), torch.randn(99, 32)
+    assert error(quant_core.quantize_layer(module, x, quant_core.ParoQuant(steps=1))(x), module(x)) < 0.1
 
 
 def layer_of(name, device="cpu", **options):

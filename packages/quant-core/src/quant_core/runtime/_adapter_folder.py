@@ -4,15 +4,17 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
 import torch
 
 from .._errors import QuantError, about, first_line, log, some
-from ..formats import _adapter
+from ..formats import _adapter, _qqq
 from ..formats._adapter import CONFIG, FOLDER, PICKLED, WEIGHTS
+from ..formats._integer_config import method_of
+from ..formats._integer_layouts import AWQ
 from ..models._checkpoint import Checkpoint, read_json
 from ..models._experts import matrices_of
 from ..models._linears import linears_in, matrix_of, routers_in
@@ -85,6 +87,7 @@ class Adapter:
         config = read_json(folder / CONFIG)
         with about(folder / CONFIG):
             self._settings = _adapter.Settings(config)
+        self._base = str(config.get("base_model_name_or_path") or "")
         if not (folder / WEIGHTS).is_file():
             raise QuantError(f"{folder} has no {WEIGHTS}; pickled weights, such as {PICKLED}, are never read")
         self._tensors = Tensors([folder / WEIGHTS])
@@ -107,7 +110,20 @@ class Adapter:
                     a, b = (tensors[key] for key in self._pairs[spelling])
                     spellings = self._settings.targeted([name, spelling], name in linears.routers)
                     updates[name] = self._update(spellings, a, b, linears.sizes[name], dtype)
+        self._mention_scaled_inputs(checkpoint)
         return Fitted(self.folder, updates, linears.in_stacks)
+
+    def _mention_scaled_inputs(self, checkpoint: Checkpoint) -> None:
+        """Norms have absorbed factors on the linears' inputs, so the original model's adapters see other values."""
+        if not self._base or (method := method_of(checkpoint.quantization or {})) not in (AWQ, _qqq.NAME):
+            return
+        folder, base = checkpoint.folder.resolve(), PureWindowsPath(self._base)  # which splits at either slash
+        if base.name != folder.name and "--".join(("models", *base.parts)) not in folder.parts:
+            log.warning(
+                "%s was made for %s. %s rescales linears' inputs, so an adapter for the unquantized model fits it "
+                "badly; train the adapter on %s, or quantize with exl3, gptq or paro.",
+                *(self.folder, self._base, method, checkpoint.folder),
+            )
 
     def _update(
         self, spellings: list[str], a: torch.Tensor, b: torch.Tensor, sizes: tuple[int, ...], dtype: torch.dtype
