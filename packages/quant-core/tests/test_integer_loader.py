@@ -149,7 +149,7 @@ def test_one_layer_follows_the_rule_for_its_name():
         ("v1-4bit-sym-g64", {"is_marlin_format": True}, "Marlin"),
         ("v1-4bit-sym-g64", {"dynamic": {"(": {}}}, "not a regular expression"),
         ("v1-4bit-sym-g64", {"dynamic": ["a"]}, "must be a JSON object"),
-        ("v1-4bit-sym-g64", {"quant_method": "paroquant"}, "this release runs"),
+        ("v1-4bit-sym-g64", {"quant_method": "bitsandbytes"}, "this release runs"),
         ("awq-gemm-4bit-g64", {"format": None, "checkpoint_format": None, "version": "gemv"}, "'gemv'"),
         ("ct-w4a16-sym-g128", {"kv_cache_scheme": {"num_bits": 8}}, "attention cache"),
         ("ct-w4a16-sym-g128", {"config_groups": {"a": {"input_activations": {"num_bits": 8}}}}, "activations"),

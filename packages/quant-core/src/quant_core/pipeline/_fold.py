@@ -97,7 +97,9 @@ def fold_block(
     ]
     heads = getattr(source.config, "num_attention_heads", None) or 1
     folds = find_folds(structure, functools.partial(run, probe), methods, norms, heads, probe.is_stateless)
-    seen, changes, producers = _sample(run, batches, [fold.consumers[0] for fold in folds]), {}, {}
+    seen = _sample(run, batches, [fold.consumers[0] for fold in folds])
+    changes: dict[str, torch.Tensor] = {}
+    producers: dict[str, str] = {}
     for fold in folds:
         parts = seen.pop(fold.consumers[0], [])
         if sum(map(len, parts)) < _FEWEST_TOKENS:

@@ -61,7 +61,8 @@ def _with_adapted_weight(kind: type) -> Any:
 def adapted_module(module: nn.Module, adapter: LowRank) -> nn.Module:
     """It takes over the module's parameters."""
     if not is_linear(module):
-        return _with_adapted_weight(type(module))(module, adapter)
+        kind: type = type(module)
+        return _with_adapted_weight(kind)(module, adapter)
     return (AdaptedConv1D if isinstance(module, Conv1D) else AdaptedLinear)(module, adapter)
 
 
