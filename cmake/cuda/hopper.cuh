@@ -59,6 +59,13 @@ __device__ __forceinline__ void barrier_await(uint32_t barrier, int phase) {
         : "memory");
 }
 
+// True in one lane of the warp. The compiler then knows that a copy is issued once, and does not loop over lanes.
+__device__ __forceinline__ bool is_elected() {
+    uint32_t answer;
+    asm volatile("{ .reg .pred own; elect.sync _|own, 0xFFFFFFFF; selp.u32 %0, 1, 0, own; }" : "=r"(answer));
+    return answer;
+}
+
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(barrier)

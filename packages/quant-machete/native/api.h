@@ -41,8 +41,8 @@ struct Product {
     int64_t group_stride;
 };
 
-// For few rows, on any GPU.
-void stream_product(const Product& p, int rows_at_once, int blocks, void* stream);
+// For few rows, on any GPU. On Hopper, `is_alone` keeps a second block off each multiprocessor.
+void stream_product(const Product& p, int rows_at_once, int blocks, bool is_alone, void* stream);
 
 // For many rows, on Hopper. A cluster of `split` blocks shares each tile's depth.
 struct Tiling {

@@ -72,7 +72,8 @@ NB_MODULE(_native, m) {
         const auto product =
             product_of(matrix(items, bias, form), x, x_stride, order, rows, width, bfloat, y, cuts, grouping);
         const machete::Tiling tiling{plan[0], plan[1], plan[2], plan[3], plan[4]};
-        if (!tiling.outputs) return machete::stream_product(product, tiling.rows, tiling.blocks, at(stream));
+        if (!tiling.outputs)
+            return machete::stream_product(product, tiling.rows, tiling.blocks, tiling.stages != 0, at(stream));
 #ifdef MACHETE_HOPPER
         machete::tiled_product(product, tiling, at(stream));
 #else

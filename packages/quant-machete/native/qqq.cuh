@@ -149,6 +149,11 @@ struct Channels {
     }
 };
 
+__device__ __forceinline__ uint32_t narrowed(float2 pair, bool bfloat) {
+    return bfloat ? bits_as<uint32_t>(rounded<nv_bfloat16>(pair.x, pair.y))
+                  : bits_as<uint32_t>(rounded<half>(pair.x, pair.y));
+}
+
 // `row` counts through all groups.
 __device__ __forceinline__ void store_pair(const Product& p, int type, int64_t row, int output, float2 pair) {
     if (type == 2) {
@@ -156,9 +161,7 @@ __device__ __forceinline__ void store_pair(const Product& p, int type, int64_t r
         *reinterpret_cast<float2*>(column.top + row * column.stride) = pair;
     } else {
         const Column<uint16_t> column(p, output);
-        *reinterpret_cast<uint32_t*>(column.top + row * column.stride) =
-            type ? bits_as<uint32_t>(rounded<nv_bfloat16>(pair.x, pair.y))
-                 : bits_as<uint32_t>(rounded<half>(pair.x, pair.y));
+        *reinterpret_cast<uint32_t*>(column.top + row * column.stride) = narrowed(pair, type);
     }
 }
 

@@ -11,6 +11,8 @@ namespace {
 template <int kRowCount, int kStripsEach>
 struct Int8Tile : Tile<kRowCount, kStripsEach, 1> {
     static constexpr bool kStaged = kRowCount >= 128;
+    // 144 leave room for blocks of the rounding kernel, which can then start as soon as this one ends.
+    static constexpr int kRegisters = kRowCount * kStripsEach > 128 ? 168 : kStaged ? 144 : 96;
     static constexpr int kStagedStripBytes = kRowCount * kStrip * 2;
 
     // Of the inbox, or of the tile on its way out.
@@ -35,43 +37,46 @@ __device__ __forceinline__ void meet_consumers() {
 }
 
 // A batch of products is widened while the tensor cores work on the last. It is a strip's chunk, or half of one where
-// two blocks share the registers.
+// two blocks share the registers. The next chunk's codes are read before a chunk's last batch starts, so the ring
+// needs three stages.
 template <typename Item, typename Shape>
 __device__ __forceinline__ void multiply(const Work& work, Ring& ring, const char* own_items, int chunks,
                                          int (&sums)[Shape::kOwnStrips][Shape::kSums]) {
     constexpr int kSteps = 4 / Shape::kResident, kBatches = Shape::kOwnStrips * Shape::kResident;  // in a chunk
     const int lane = threadIdx.x % 32;
-    uint32_t used = 0, rows = 0;  // `used` is the barrier of the stage that the products in flight still read
+    uint32_t used = 0;  // the barrier of the stage that the products in flight still read
     Operand operands[2][kSteps];
     Item items[Shape::kOwnStrips];
-    const auto run_batch = [&](Operand (&a)[kSteps], int number, bool is_first) {
-        const int strip = number * kSteps / 4, first_step = number * kSteps % 4;
-        if (number == 0) {
-            barrier_await(ring.full(ring.stage), ring.phase);
+    const auto read_items = [&](bool exist) {
+        if (exist) barrier_await(ring.full(ring.stage), ring.phase);
 #pragma unroll
-            for (int i = 0; i < Shape::kOwnStrips; ++i)
-                items[i].load(own_items + (ring.stage * Shape::kStrips + i) * kStripTiles * Item::kBytes, lane);
-            rows = describe_rows(ring.inputs + ring.stage * Shape::kInputBytes);
-        }
+        for (int i = 0; i < Shape::kOwnStrips; ++i)
+            if (exist) items[i].load(own_items + (ring.stage * Shape::kStrips + i) * kStripTiles * Item::kBytes, lane);
+    };
+    const auto run_batch = [&](Operand (&a)[kSteps], int number, bool is_first, bool is_last) {
+        const int strip = number * kSteps / 4, first_step = number * kSteps % 4, stage = ring.stage;
+        const uint32_t rows = describe_rows(ring.inputs + stage * Shape::kInputBytes);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) items[strip].widen(first_step + step, a[step]);
         pin(a);
+        if (number == kBatches - 1) ring.advance(work.stages), read_items(!is_last);
         begin_products();
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) wgmma(sums[strip], a[step], rows + 2 * (first_step + step));
         commit_products();
         await_products<1>();
         if (number == 0 && !is_first) barrier_arrive(used);
-        if (number == kBatches - 1) used = ring.empty(ring.stage), ring.advance(work.stages);
+        if (number == kBatches - 1) used = ring.empty(stage);
     };
     const int batches = chunks * kBatches;
+    read_items(chunks > 0);
     pin(sums);
 #pragma unroll 1
     for (int batch = 0; batch + 1 < batches; batch += 2) {
-        run_batch(operands[0], 0, batch == 0);
-        run_batch(operands[1], kBatches - 1, false);
+        run_batch(operands[0], 0, batch == 0, false);
+        run_batch(operands[1], kBatches - 1, false, batch + 2 == batches);
     }
-    if (batches % 2) run_batch(operands[0], 0, batches == 1);
+    if (batches % 2) run_batch(operands[0], 0, batches == 1, true);
     await_products<0>();
     pin(sums);
     if (chunks) barrier_arrive(used);
@@ -149,17 +154,29 @@ __device__ __forceinline__ void store_split_tile(const Product& p, int type, int
     }
     barrier_await(barrier, 0);
     if (output >= p.w.outputs) return;
-#pragma unroll 2
-    for (int slot = warp; slot * split + rank < Shape::kParcels; slot += kWarps) {
-        const int own = (slot * split + rank) / kWarps * 8 + lane % 4 * 2, row = first_row + own;
-        int4 total = {};
-        for (int sender = 0; sender < split; ++sender) {
-            const int4 part = inbox[(slot * split + sender) * 32 + lane];
-            total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    const Column<uint16_t> column(p, output);
+    const int count = (Shape::kParcels - 1 - rank - warp * split + kWarps * split) / (kWarps * split);
+    constexpr int kAtOnce = Shape::kRows >= 128 ? 4 : 2;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce) {
+        int4 totals[kAtOnce] = {};
+#pragma unroll 1
+        for (int sender = 0; sender < split; ++sender)
+#pragma unroll
+            for (int i = 0; i < kAtOnce; ++i) {
+                const int4 part = inbox[((warp + min(first + i, count - 1) * kWarps) * split + sender) * 32 + lane];
+                totals[i].x += part.x, totals[i].y += part.y, totals[i].z += part.z, totals[i].w += part.w;
+            }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+            const int own = ((warp * split + rank) / kWarps + min(first + i, count - 1) * split) * 8 + lane % 4 * 2;
+            const uint32_t upper = narrowed(channels.outputs(totals[i].x, totals[i].z, row_scales[own]), type);
+            const uint32_t lower = narrowed(channels.outputs(totals[i].y, totals[i].w, row_scales[own + 1]), type);
+            const int rows_left = first + i < count ? p.rows - first_row - own : 0;
+            uint16_t* const to = column.top + int64_t{first_row + own} * column.stride;
+            if (rows_left > 0) *reinterpret_cast<uint32_t*>(to) = upper;
+            if (rows_left > 1) *reinterpret_cast<uint32_t*>(to + column.stride) = lower;
         }
-        if (row < p.rows) store_pair(p, type, row, output, channels.outputs(total.x, total.z, row_scales[own]));
-        if (row + 1 < p.rows)
-            store_pair(p, type, row + 1, output, channels.outputs(total.y, total.w, row_scales[own + 1]));
     }
 }
 
@@ -204,16 +221,19 @@ __device__ __forceinline__ void consume(const Product& p, const Qqq& q, const Ma
 }
 
 template <typename Item, typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
+__global__ void __maxnreg__(Shape::kRegisters)
     qqq_tiled_kernel(const __grid_constant__ Product p, const __grid_constant__ Qqq q,
                      const __grid_constant__ Maps maps, const __grid_constant__ Work work) {
     extern __shared__ Header headers[];
     allow_next_kernel();
-    char* const inputs = reinterpret_cast<char*>(headers + 1);
+    uint32_t start = shared_address(headers);
+    pin(start);  // or the compiler asks the hardware for it again in every chunk
+    Header* const header = static_cast<Header*>(__cvta_shared_to_generic(__shfl_sync(~0u, start, 0)));
+    char* const inputs = reinterpret_cast<char*>(header + 1);
     char* const exchange = inputs + work.stages * Shape::kInputBytes;
     char* const items = exchange + Shape::exchange_bytes(work.split);
-    const Ring ring{shared_address(inputs), shared_address(items), shared_address(headers->barriers)};
-    const int rank = blockIdx.x % work.split;
+    const Ring ring{shared_address(inputs), shared_address(items), shared_address(header->barriers)};
+    const int rank = blockIdx.x % work.split, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 32 && work.split > 1) {
         barrier_init(ring.full(kMostStages), 1);
         barrier_expect(ring.full(kMostStages),
@@ -229,14 +249,14 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
     if (work.split > 1) cluster_arrive();
     const int2 depth = {p.w.chunks * rank / work.split, p.w.chunks * (rank + 1) / work.split};
 
-    if (__shfl_sync(~0u, threadIdx.x / 32, 0) >= Shape::kConsumers / 32) {
+    if (warp >= Shape::kConsumers / 32) {
         if constexpr (Shape::kTakesRegisters) give_registers<56>();
-        if (threadIdx.x == Shape::kConsumers) produce<Shape>(p, maps.x, work, ring, depth);
+        if (warp == Shape::kConsumers / 32 && is_elected()) produce<Shape>(p, maps.x, work, ring, depth);
         __syncwarp();
         if (work.split > 1) cluster_await();
     } else {
         if constexpr (Shape::kTakesRegisters) take_registers<224>();
-        consume<Item, Shape>(p, q, maps, work, ring, *headers, exchange, items, depth.y - depth.x);
+        consume<Item, Shape>(p, q, maps, work, ring, *header, exchange, items, depth.y - depth.x);
     }
 }
 
@@ -256,7 +276,7 @@ Maps maps_of(const Product& p, int tile_rows, bool is_staged) {
 template <typename Item, typename Tiles>
 bool launch_if_asked(const Product& p, const Qqq& q, const Tiling& t, void* stream) {
     const std::optional<Work> work = work_of<Tiles>(p, t);
-    if (!work || q.type == 2) return false;
+    if (!work || t.stages < 3 || q.type == 2) return false;
     const int stage_bytes = Tiles::kInputBytes + Tiles::kStrips * kStripTiles * Item::kBytes;
     const int shared_bytes = sizeof(Header) + t.stages * stage_bytes + Tiles::exchange_bytes(t.split);
     launch<qqq_tiled_kernel<Item, Tiles>>({dim3(t.blocks), Tiles::kThreads, shared_bytes, t.split}, stream, p, q,

@@ -14,6 +14,7 @@ namespace {
 constexpr int kRowBytes = 2 * kChunk + 16;  // the padding spreads rows over the banks
 constexpr int kSharedBytes = 99 << 10;      // what every GPU allows
 constexpr int kLeftForInputs = 20 << 10;
+constexpr int kAloneBytes = 116 << 10;  // over half of a Hopper's
 
 __device__ __forceinline__ void load_matrices(uint32_t* to, uint32_t from) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -213,23 +214,23 @@ __global__ void __maxnreg__(S::kRegisters)
 }
 
 template <typename V, int kRows, bool kGathers = false>
-void launch_streaming(const Product& p, int blocks, void* stream) {
+void launch_streaming(const Product& p, int blocks, bool is_alone, void* stream) {
     using S = Streaming<V, kRows, kGathers>;
     const int tiles = (p.w.outputs + kTile - 1) / kTile;
     const Shape shape{dim3(blocks, (p.rows + kRows - 1) / kRows, p.groups), 32 * S::kWarps,
-                      S::kWarps * S::kWarpBytes + kGathers * 2 * p.rows * p.width};
+                      is_alone ? kAloneBytes : S::kWarps * S::kWarpBytes + kGathers * 2 * p.rows * p.width};
     launch<stream_kernel<V, S>>(shape, stream, p, tiles / blocks, tiles % blocks);
 }
 
 }  // namespace
 
-void stream_product(const Product& p, int rows_at_once, int blocks, void* stream) {
+void stream_product(const Product& p, int rows_at_once, int blocks, bool is_alone, void* stream) {
     with_variant(p, [&](auto variant) {
         using V = decltype(variant);
-        if (p.order) launch_streaming<V, 2, true>(p, blocks, stream);
-        else if (rows_at_once == 2) launch_streaming<V, 2>(p, blocks, stream);
-        else if (rows_at_once == 8) launch_streaming<V, 8>(p, blocks, stream);
-        else launch_streaming<V, 16>(p, blocks, stream);
+        if (p.order) launch_streaming<V, 2, true>(p, blocks, is_alone, stream);
+        else if (rows_at_once == 2) launch_streaming<V, 2>(p, blocks, is_alone, stream);
+        else if (rows_at_once == 8) launch_streaming<V, 8>(p, blocks, is_alone, stream);
+        else launch_streaming<V, 16>(p, blocks, is_alone, stream);
     });
 }
 

@@ -42,7 +42,7 @@ def test_what_cannot_run_is_named():
 def test_plans_fit_in_shared_memory():
     hopper, older = _devices.Gpu(132, (132, 66, 39, 30, 22, 17, 15, 15)), _devices.Gpu(108, ())
     for rows, (k, n), has_groups in itertools.product((17, 256, 2048), [(576, 192), (14336, 4096)], (0, 1)):
-        assert all(2 <= plan.stages <= 16 for _, plan in _qqq_plan.tilings(rows, k, n, has_groups, hopper))
+        assert all(3 <= plan.stages <= 16 for _, plan in _qqq_plan.tilings(rows, k, n, has_groups, hopper))
     assert [_qqq_plan.plan(2, 14336, 4096, 1, True, gpu).rows for gpu in (hopper, older)] == [4, 8]
     assert _qqq_plan.plan(65, 4096, 4096, 1, True, older) is None
 
@@ -65,7 +65,7 @@ def test_every_plan_gives_the_same_bits(monkeypatch, groups, rows, k, n):
     x, gpu = layer.inputs(rows, DTYPES[groups == 16]), _devices.gpu(layer.matrix.device)
     layer.check(x, expected := matmul(x, layer.weight))
     plans = [plan for _, plan in _qqq_plan.tilings(rows, k, n, groups is not None, gpu)]
-    plans += [plan._replace(blocks=1, stages=2) for plan in plans if plan.split == 1]
+    plans += [plan._replace(blocks=1, stages=3) for plan in plans if plan.split == 1]
     plans += [Plan(height, 0, 1, blocks, 0) for height in (8, 16) for blocks in (1, 13)]
     for plan in [*plans, None]:
         monkeypatch.setattr(_qqq_plan, "plan", lambda *_, plan=plan: plan)

@@ -1,6 +1,7 @@
 """What every launch needs: the input's checks, the stream, and the library of operators."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,17 @@ def check_input(x: torch.Tensor, items: torch.Tensor, inputs: int) -> None:
         raise ValueError(f"the input has shape {list(x.shape)}; its last dimension must be {inputs}")
     if x.device != items.device:
         raise ValueError(f"the input is on {x.device}, but the weight is on {items.device}")
+
+
+def product_shape(
+    x: torch.Tensor, items: torch.Tensor, beside: Any, bias: Any, form: Sequence[int], *_: Any
+) -> torch.Tensor:
+    check_input(x, items, form[0])
+    return x.new_empty((*x.shape[:-1], form[1]))
+
+
+def expanded_shape(items: torch.Tensor, beside: Any, form: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return items.new_empty((form[1], form[0]), dtype=dtype)
 
 
 def check_rows(groups: int | None, rows: int) -> None:

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 
 from . import _devices, _native, _plan
-from ._launch import LIBRARY, MOST_ROWS, TYPES, all_cuts, check_input, check_rows, stream_of
+from ._launch import (
+    LIBRARY,
+    MOST_ROWS,
+    TYPES,
+    all_cuts,
+    check_input,
+    check_rows,
+    expanded_shape,
+    product_shape,
+    stream_of,
+)
 from ._layout import CHUNK
 
 
@@ -25,6 +35,7 @@ def product(
     bias: torch.Tensor | None,
     form: Sequence[int],
     cuts: Sequence[int] = (),
+    is_rotated: bool = False,
 ) -> torch.Tensor:
     """With `cuts`, the memory of the result holds each part of the outputs after the last."""
     check_input(x, items, form[0])
@@ -32,11 +43,11 @@ def product(
     gpu, rows = _devices.gpu(device), x.numel() // inputs
     if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return product(x, items, order, bias, form, cuts)
+            return product(x, items, order, bias, form, cuts, is_rotated)
     if not 0 < rows <= MOST_ROWS:
         check_rows(None, rows)
         return x.new_empty((*x.shape[:-1], outputs))
-    plan = _plan.plan(rows, inputs, outputs, items.shape[3], gpu)
+    plan = (_plan.behind_rotation if is_rotated else _plan.plan)(rows, inputs, outputs, items.shape[3], gpu)
     if plan is None or x.dtype is torch.float32:
         with torch.autocast("cuda", enabled=False):
             matrix = _expanded(items, order, form, x.dtype)
@@ -100,7 +111,10 @@ def grouped(
     return y
 
 
-LIBRARY.define("matmul(Tensor x, Tensor items, Tensor? order, Tensor? bias, int[] form, int[] cuts=[]) -> Tensor")
+LIBRARY.define(
+    "matmul(Tensor x, Tensor items, Tensor? order, Tensor? bias, int[] form, int[] cuts=[], bool is_rotated=False)"
+    " -> Tensor"
+)
 LIBRARY.define("grouped(Tensor x, Tensor choices, Tensor items, Tensor? bias, int[] form, int[] cuts) -> Tensor")
 LIBRARY.define("dequantize(Tensor items, Tensor? order, int[] form, ScalarType dtype) -> Tensor")
 LIBRARY.impl("matmul", product, "CompositeExplicitAutograd")
@@ -108,20 +122,9 @@ LIBRARY.impl("grouped", grouped, "CompositeExplicitAutograd")
 LIBRARY.impl("dequantize", _expanded, "CompositeExplicitAutograd")
 
 
-def _product_shape(
-    x: torch.Tensor, items: torch.Tensor, order: Any, bias: Any, form: Sequence[int], cuts: Any = ()
-) -> torch.Tensor:
-    check_input(x, items, form[0])
-    return x.new_empty((*x.shape[:-1], form[1]))
-
-
-def _expanded_shape(items: torch.Tensor, order: Any, form: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return items.new_empty((form[1], form[0]), dtype=dtype)
-
-
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, ctx.items, ctx.order, _, ctx.form, *cuts = inputs
-    if any(cuts):
+    _, ctx.items, ctx.order, _, ctx.form, *more = inputs
+    if any(more[:1]):
         raise RuntimeError("a product in several parts passes no gradients; trace matmul_many with them enabled")
 
 
@@ -130,9 +133,9 @@ def _gradient(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
     return gradient @ matrix, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-torch.library.register_fake("quant_machete::matmul", _product_shape)
+torch.library.register_fake("quant_machete::matmul", product_shape)
 torch.library.register_fake(
-    "quant_machete::grouped", lambda x, _, items, bias, form, cuts: _product_shape(x, items, None, bias, form)
+    "quant_machete::grouped", lambda x, _, items, bias, form, cuts: product_shape(x, items, None, bias, form)
 )
-torch.library.register_fake("quant_machete::dequantize", _expanded_shape)
+torch.library.register_fake("quant_machete::dequantize", expanded_shape)
 torch.library.register_autograd("quant_machete::matmul", _gradient, setup_context=_remember)

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     split: int
     blocks: int
     stages: int
+    """For the streaming kernel, 1 if a block is to have its multiprocessor to itself."""
 
 
 def count(size: int, step: int) -> int:
@@ -95,6 +96,13 @@ def plan(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Pla
         return streaming(rows, outputs, gpu)
     time, best = min(tilings(rows, inputs, outputs, item_bytes, gpu))
     return streaming(rows, outputs, gpu) if rows <= 16 and _streaming_time(inputs, outputs, gpu) < time else best
+
+
+@functools.lru_cache(4096)
+def behind_rotation(rows: int, inputs: int, outputs: int, item_bytes: int, gpu: Gpu) -> Plan | None:
+    """While a rotation holds some multiprocessors, others would take two blocks each, and end last."""
+    usual = plan(rows, inputs, outputs, item_bytes, gpu)
+    return usual._replace(stages=1) if usual and gpu.clusters and rows <= 2 else usual
 
 
 @functools.lru_cache(4096)

@@ -26,11 +26,12 @@ def matmul(x: torch.Tensor, weight: AnyWeight) -> torch.Tensor:
     if isinstance(weight, QqqWeight):
         run = torch.ops.quant_machete.qqq_matmul if is_seen else _qqq_matmul.product
         return run(x, weight.items, weight.channel_scales, weight.bias, weight.form)
+    is_rotated = isinstance(weight, ParoWeight)
     if isinstance(weight, ParoWeight):
         run = torch.ops.quant_machete.rotate if is_seen else _rotate.rotate
         x, weight = run(x, weight.table, weight.in_features, weight.inner.in_features), weight.inner
     run = torch.ops.quant_machete.matmul if is_seen else _matmul.product
-    return run(x, weight.items, weight.order, weight.bias, weight.form)
+    return run(x, weight.items, weight.order, weight.bias, weight.form, (), is_rotated)
 
 
 def _rotated(x: torch.Tensor, bundle: Bundle, choices: torch.Tensor | None) -> list[tuple[torch.Tensor, Bundle]]:
@@ -40,6 +41,15 @@ def _rotated(x: torch.Tensor, bundle: Bundle, choices: torch.Tensor | None) -> l
     return [(inputs[part], inner) for part, inner in enumerate(bundle.inner)]
 
 
+def _joined(x: torch.Tensor, bundle: Bundle, is_rotated: bool) -> list[torch.Tensor]:
+    run: Any
+    if bundle.kind is QqqWeight:
+        run = torch.ops.quant_machete.qqq_matmul if is_traced(x) else _qqq_matmul.product
+        return _parts(run(x, *bundle.first, bundle.form, bundle.cuts), bundle.widths)
+    run = torch.ops.quant_machete.matmul if is_traced(x) else _matmul.product
+    return _parts(run(x, *bundle.first, bundle.form, bundle.cuts, is_rotated), bundle.widths)
+
+
 def matmul_many(x: torch.Tensor, bundle: Bundle) -> list[torch.Tensor]:
     """`matmul` with each weight of a bundle of one expert, in one launch."""
     if len(bundle.weights) != 1:
@@ -47,13 +57,8 @@ def matmul_many(x: torch.Tensor, bundle: Bundle) -> list[torch.Tensor]:
     if needs_gradient(x):
         return [matmul(x, weight) for weight in bundle.weights[0]]
     if bundle.kind is ParoWeight:
-        return [y for own, inner in _rotated(x, bundle, None) for y in matmul_many(own, inner)]
-    run: Any
-    if bundle.kind is QqqWeight:
-        run = torch.ops.quant_machete.qqq_matmul if is_traced(x) else _qqq_matmul.product
-    else:
-        run = torch.ops.quant_machete.matmul if is_traced(x) else _matmul.product
-    return _parts(run(x, *bundle.first, bundle.form, bundle.cuts), bundle.widths)
+        return [y for own, inner in _rotated(x, bundle, None) for y in _joined(own, inner, True)]
+    return _joined(x, bundle, False)
 
 
 def matmul_grouped(x: torch.Tensor, bundle: Bundle, choices: torch.Tensor) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import _devices, _native, _qqq_plan
-from ._launch import LIBRARY, TYPES, all_cuts, check_input, check_rows, stream_of
+from ._launch import LIBRARY, TYPES, all_cuts, check_input, check_rows, expanded_shape, product_shape, stream_of
 from ._layout import CHUNK
 
 _FINISHING = 0, 0, 0, 0, 0
@@ -81,17 +81,6 @@ def product(
     return y
 
 
-def _product_shape(
-    x: torch.Tensor, items: torch.Tensor, scales: Any, bias: Any, form: Sequence[int], *_: Any
-) -> torch.Tensor:
-    check_input(x, items, form[0])
-    return x.new_empty((*x.shape[:-1], form[1]))
-
-
-def _expanded_shape(items: torch.Tensor, scales: Any, form: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return items.new_empty((form[1], form[0]), dtype=dtype)
-
-
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     _, ctx.items, ctx.scales, _, ctx.form, cuts, choices = inputs
     if cuts or choices is not None:
@@ -111,6 +100,6 @@ LIBRARY.define(
 LIBRARY.define("qqq_dequantize(Tensor items, Tensor scales, int[] form, ScalarType dtype) -> Tensor")
 LIBRARY.impl("qqq_matmul", product, "CompositeExplicitAutograd")
 LIBRARY.impl("qqq_dequantize", _expanded, "CompositeExplicitAutograd")
-torch.library.register_fake("quant_machete::qqq_matmul", _product_shape)
-torch.library.register_fake("quant_machete::qqq_dequantize", _expanded_shape)
+torch.library.register_fake("quant_machete::qqq_matmul", product_shape)
+torch.library.register_fake("quant_machete::qqq_dequantize", expanded_shape)
 torch.library.register_autograd("quant_machete::qqq_matmul", _gradient, setup_context=_remember)

@@ -10,17 +10,17 @@ from ._layout import CHUNK, TILE, rounded_up
 from ._plan import MOST_STAGES, MOST_STREAMED_ROWS, Plan, count
 
 # Microseconds for one chunk of a tile of (rows, outputs), and for one each of two tiles if two blocks fit on a
-# multiprocessor: with one group, and with groups. Fitted on an H100 to Llama-8B's shapes.
+# multiprocessor: with one group, and with groups. Fitted on an H100 to Llama-8B's and Qwen3-1.7B's shapes.
 _CHUNK_TIMES = {
-    (32, 128): ((0.28, 0.55), (0.36, 0.62)),
-    (64, 128): ((0.29, 0.56), (0.38, 0.66)),
-    (128, 128): ((0.35,), (0.42,)),
-    (128, 256): ((0.64,), (0.70,)),
-    (256, 128): ((0.64,), (0.66,)),
+    (32, 128): ((0.27, 0.47), (0.41, 0.64)),
+    (64, 128): ((0.30, 0.49), (0.42, 0.67)),
+    (128, 128): ((0.39,), (0.46,)),
+    (128, 256): ((0.71,), (0.89,)),
+    (256, 128): ((0.70,), (0.70,)),
 }
-_SPLIT_TIME = 1.5
-_STORE_TIME = 4e-5  # for each of a tile's sums
-_HEADER_BYTES = 2048
+_SPLIT_TIME = 0.27, 0.017  # once, and for each row of a tile
+_STORE_TIME = 5e-5  # for each of a tile's sums
+_OTHER_BYTES = 3072  # of a block's shared memory: its header, and what the driver keeps
 ROUNDS_ITSELF = 4
 """The rows of a streaming plan whose kernel takes x in 16 bits."""
 
@@ -59,18 +59,23 @@ def tilings(rows: int, inputs: int, outputs: int, has_groups: int, gpu: Gpu) -> 
             if split > 1 and (tiles > together * clusters or tiles * split > 1.7 * sms or height * width > 128 * 128):
                 continue
             exchange = 4 * height * width + 512 * split if split > 1 else 2 * height * width * (height >= 128)
-            stages = min(((228 << 10) // together - 1024 - _HEADER_BYTES - exchange) // stage, MOST_STAGES)
+            stages = min(((228 << 10) // together - _OTHER_BYTES - exchange) // stage, MOST_STAGES)
             chunk_time = each // together * times[together - 1] + each % together * times[0]
-            time = count(chunks, split) * chunk_time + each * height * width * _STORE_TIME + _SPLIT_TIME * (split > 1)
+            time = count(chunks, split) * chunk_time + each * height * width * _STORE_TIME
+            time += (_SPLIT_TIME[0] + _SPLIT_TIME[1] * each * height) * (split > 1)
             yield time, Plan(height, width, split, min(tiles * split, together * sms), stages)
 
 
 @functools.lru_cache(4096)
 def plan(rows: int, inputs: int, outputs: int, has_groups: int, is_narrow: bool, gpu: Gpu) -> Plan | None:
     """None if the weight is best widened for torch's int8 product."""
-    if rows > 16 and gpu.clusters and is_narrow:
-        return min(tilings(rows, inputs, outputs, has_groups, gpu))[1]
-    return streaming(rows, inputs, outputs, is_narrow, gpu) if rows <= MOST_STREAMED_ROWS else None
+    streamed = streaming(rows, inputs, outputs, is_narrow, gpu)
+    if not (gpu.clusters and is_narrow):
+        return streamed if rows <= MOST_STREAMED_ROWS else None
+    # Unless it rounds x itself, the streaming kernel waits for x again for every four tiles.
+    if streamed.rows == ROUNDS_ITSELF or (rows <= 8 and outputs <= 4 * TILE * gpu.multiprocessors):
+        return streamed
+    return min(tilings(rows, inputs, outputs, has_groups, gpu))[1]
 
 
 @functools.lru_cache(4096)
