@@ -70,7 +70,7 @@ def test_training_lowers_the_loss_and_the_adapter_reloads(tmp_path, folder, targ
             "gptq",
             {
                 "target_modules": "all-linear",
-                "rank_pattern": {"^model.layers.0.self_attn.q_proj": 2, "[qk]_proj": 6},
+                "rank_pattern": {"0.self_attn.q_proj": 2, "[qk]_proj": 6, "^model.layers.1.mlp.up_proj": 3},
                 "alpha_pattern": {"_proj": 100, r"1\.mlp\..*": 1, "up_proj": 20},
             },
         ),
@@ -106,6 +106,7 @@ def test_peft_adapts_exactly_the_modules_of_our_config(tmp_path):
     ],
 )
 def test_experts_and_routers(folder_of, tmp_path, kind, settings):
+    pytest.importorskip("peft", "0.22")  # earlier ones look for stacked experts only
     load = functools.partial(quant_core.load, folder_of(kind, "exl3"), DEVICE, "float32", "torch")
     model = wrapped(load(), init_lora_weights=False, **settings)
     model(input_ids=IDS, labels=IDS).loss.backward()
