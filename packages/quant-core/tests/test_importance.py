@@ -9,7 +9,7 @@ from tiny_models import build, save, token_ids
 from quant_core import EXL3, GPTQ
 from quant_core.calibration._importance import PanelSums, columns_of, panel_shape, token_weights
 from quant_core.calibration._shelf import Shelf
-from quant_core.calibration._statistics import Accumulator
+from quant_core.calibration._statistics import Accumulator, residual_gap
 from quant_core.methods import _ldlq
 from quant_core.methods._base import Problem
 from quant_core.methods._sensitivity import Sensitivity
@@ -97,6 +97,18 @@ def test_one_token_s_panels_fit_float16():
     panels = PanelSums(768, 512, CPU)
     panels.add(torch.eye(768)[:1])
     assert torch.linalg.cholesky(panels.damped(0.2, 0.1).half().float()).isfinite().all()
+
+
+def test_a_gap_that_16_bits_cannot_repair_is_left_out():
+    original, noise = torch.randn(2, 3, 20, 64, generator=torch.Generator().manual_seed(0))
+    original[:, 0, 7] = 20_000
+    stream = original * (1 + noise / 10)
+    assert residual_gap(original, stream).equal(original - stream)
+    original, stream = original.bfloat16(), stream.bfloat16()
+    expected = original.float() - stream.float()
+    assert expected[:, 0, 7].all()
+    expected[:, 0, 7] = 0
+    assert residual_gap(original, stream).equal(expected)
 
 
 def test_first_tokens_count_more_unless_they_are_huge():

@@ -30,6 +30,18 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
         total += torch.mm(left, right, out_dtype=torch.float32)
 
 
+def residual_gap(original: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
+    """`r0 - r` in float32, without the elements that are too large for 16 bits to resolve a usual gap.
+
+    A repair to one of those is rounded away, so every later layer would make it again.
+    """
+    gap = original.float() - stream.float()
+    if stream.dtype == torch.float32:
+        return gap
+    usual = torch.linalg.vector_norm(gap, dim=-1).median() / gap.shape[-1] ** 0.5
+    return gap.masked_fill_(original.abs() >= usual / torch.finfo(stream.dtype).eps, 0)
+
+
 class Accumulator:
     """Adds up batches. `weights` are the original `[in, out]` matrices by name.
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..calibration._importance import token_weights
-from ..calibration._statistics import Accumulator
+from ..calibration._statistics import Accumulator, residual_gap
 from ..models._linears import matrix_of, set_matrix
 from ..models._probe import Ending, Structure
 from ..models._streams import Batch, Stop, intercepted
@@ -115,7 +115,7 @@ class TwoStreams:
                 before, original_stream = self._observe(
                     self._originals[index], number, sums.keys(), residual is not None, routing, original=True
                 )
-            gap = None if stream is None or original_stream is None else original_stream.float() - stream.float()
+            gap = None if stream is None or original_stream is None else residual_gap(original_stream, stream)
             for linear, x in inputs.items():
                 # Experts that the model routes to itself may have seen other tokens in the two streams.
                 paired = linear in before and (stage.experts or len(x) == len(before[linear]) == batch.ids.numel())
