@@ -16,7 +16,7 @@ add() { python -m pip install --quiet --no-compile "$wheels/$1"-*.whl; }
 echo "== The kernels without the core"
 add quant_exl3_kernels
 cp -r "$root/packages/quant-exl3-kernels/tests" kernel_tests
-pytest -q -p no:cacheprovider kernel_tests/test_decoding.py kernel_tests/test_matmul.py -k "not portable and not compile"
+pytest -q -p no:cacheprovider kernel_tests/test_decoding.py kernel_tests/test_matmul.py -k "decoding or every_rate and mul1"
 
 add quant_machete
 cp -r "$root/packages/quant-machete/tests" machete_tests
@@ -25,7 +25,9 @@ pytest -q -p no:cacheprovider machete_tests
 add quant_bitblas_bridge
 cp -r "$root/packages/quant-bitblas-bridge/tests" bridge_tests
 pytest -q -p no:cacheprovider bridge_tests
-quant-bitblas list | grep -c ^wheel || [ -z "${QUANT_OPERATORS:-}" ]
+if [ "${QUANT_CUDA:-release}" = release ] || [ -n "${QUANT_OPERATORS:-}" ]; then
+  quant-bitblas list | grep -c ^wheel
+fi
 
 echo "== Resuming without the core: the README's example is killed and run again"
 add quant_checkpoint

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import build, save, token_ids
+from tiny_models import build, error, save, token_ids
 from workers import doings, finish, posix, start
 
 import quant_core
@@ -53,6 +53,22 @@ def test_two_ranks_share_the_work_and_match_one(shared_run, tmp_path):
     )
     kl_one, kl_two = ((original.exp() * (original - x)).sum(-1).median().item() for x in (one, two))
     assert kl_two == pytest.approx(kl_one, rel=0.15)
+
+
+@posix
+@pytest.mark.parametrize(("method", "rank"), [(quant_core.AWQ(), 4), (quant_core.ParoQuant(steps=3), 0)])
+def test_two_ranks_agree_on_scales_rotations_and_adapters(tmp_path, method, rank):
+    source, ids = save(build(hidden_size=256, num_hidden_layers=1), tmp_path / "in"), token_ids(8, seed=1)
+    options = OPTIONS | {"method": method, "eora_rank": rank}
+    ranks = [start(tmp_path, source, options, rank=(number, tmp_path / "meeting")) for number in range(2)]
+    assert [finish(process) for process in ranks] == [0, 0]
+    quant_core.quantize(source, tmp_path / "alone", **options, progress=False)
+    original = quant_core.load(source, "cpu")(ids).logits
+    one, two = (
+        error(quant_core.load(out, "cpu", adapter=out / "eora" if rank else None)(ids).logits, original)
+        for out in (tmp_path / "alone", tmp_path / "out")
+    )
+    assert two == pytest.approx(one, rel=0.1)
 
 
 @posix

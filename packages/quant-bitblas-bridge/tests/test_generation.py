@@ -52,7 +52,10 @@ def test_packing_is_that_of_bitblas():
 
 
 @needs_generator
-def test_two_processes_make_one_real_operator_between_them(cache, capsys):
+def test_two_processes_make_one_real_operator_between_them(cache, tmp_path, monkeypatch, capsys):
+    (work := tmp_path / "work").mkdir()
+    (work / "out.log").write_text("mine")  # importing BitBLAS empties a file of this name
+    monkeypatch.chdir(work)
     command = [*COMMAND, "generate", "1024X256", "--group-size=128", "--zeros=Original", "--arch", "80", "90"]
     runs = [subprocess.Popen([*command, "--rows", "64"], stdout=subprocess.PIPE, text=True) for _ in range(2)]
     outputs = sorted(run.communicate()[0] for run in runs)
@@ -66,14 +69,6 @@ def test_two_processes_make_one_real_operator_between_them(cache, capsys):
     main(["list"])
     assert capsys.readouterr().out == f"cache\t{compiled.config.name}\t{path.stem}\n"
     assert not {"bitblas", "tvm", "tilelang"} & set(sys.modules)
-
-
-@needs_generator
-def test_the_working_folder_is_left_alone(cache, tmp_path, monkeypatch):
-    (work := tmp_path / "work").mkdir()
-    (work / "out.log").write_text("mine")  # importing BitBLAS empties a file of this name
-    monkeypatch.chdir(work)
-    assert bridge.generate(Config(64, 64), architectures=[80], rows=1)
     assert {path.name: path.read_text() for path in work.iterdir()} == {"out.log": "mine"}
 
 

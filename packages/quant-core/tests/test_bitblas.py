@@ -59,7 +59,7 @@ def test_the_engine_holds_any_integer_weight_exactly(name):
 )
 def test_auto_takes_only_an_operator_at_hand(monkeypatch, backend, machete_fits, at_hand, dtype, expected):
     weight = integer_layers(quant_core.load(ROOT / TWO_BITS, "cpu"))[0].outline
-    monkeypatch.setattr(_engines, "_machete_problem", lambda *_: None if machete_fits else "it is not installed")
+    monkeypatch.setattr(_engines, "machete_problem", lambda *_: None if machete_fits else "it is not installed")
     monkeypatch.setattr(bridge, "unavailable_reason", lambda _: None)
     monkeypatch.setattr(bridge, "generator_problem", lambda: None)
     monkeypatch.setattr(bridge, "is_at_hand", lambda *_: at_hand)
@@ -104,7 +104,7 @@ def test_fixtures_give_their_logits(name):
 
 @needs_operators
 def test_without_machete_a_two_bit_model_runs_on_operators_at_hand(monkeypatch):
-    monkeypatch.setattr(_engines, "_machete_problem", lambda *_: "it is not installed")
+    monkeypatch.setattr(_engines, "machete_problem", lambda *_: "it is not installed")
     before = quant_core.load(ROOT / TWO_BITS, GPU, "bfloat16")
     assert {layer.backend for layer in integer_layers(before)} == {"torch"}
     _operators.make(Checkpoint(ROOT / TWO_BITS), "bfloat16", "auto", [], tune=True, force=False)
