@@ -79,8 +79,8 @@ def random_adapter(model: Any, rank: int, device: torch.device) -> Fitted:
 
 def build(shape: str, blocks: int, form: str, device: torch.device, rank: int = 0) -> Any:
     """At 4 bits, with the head as each method leaves it by default: 6 bits for EXL3, and otherwise plain."""
-    sizes = random_models.SHAPES[shape] | {"num_hidden_layers": blocks, "max_position_embeddings": 1 << 17}
-    config = AutoConfig.for_model(**sizes)
+    config = AutoConfig.for_model(**random_models.SHAPES[shape], num_hidden_layers=blocks)
+    config.max_position_embeddings = 1 << 17  # for long prompts
     with torch.device("meta"):
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     layers = {}
