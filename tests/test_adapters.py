@@ -45,14 +45,13 @@ def usual_miss(found, expected):
     return ((found.cpu().float() - expected.cpu()).norm(dim=-1) / expected.cpu().float().norm(dim=-1)).median()
 
 
-def uneven(model, folder):
+def uneven(model, folder, usual=4, other=7):
     """Some siblings and experts have no update, and some another rank."""
     sizes = {name: size for name, size in sizes_of(model).items() if not name.endswith(("1.self_attn.q_proj", "2.w3"))}
     if hasattr(model.model.layers[0].mlp, "experts"):
         sizes["model.layers.0.mlp.gate"] = 128, 3
-    return write(
-        folder, sizes, {name: 7 for name in sizes if name.endswith(("k_proj", "1.w1", "0.w2", "0.mlp.up_proj"))}
-    )
+    others = "k_proj", "1.w1", "0.w2", "0.mlp.up_proj"
+    return write(folder, sizes, {name: other if name.endswith(others) else usual for name in sizes})
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("float16", 1e-2), ("bfloat16", 3e-2)])
@@ -128,9 +127,26 @@ def test_it_compiles_into_one_graph(folder_of, tmp_path, device, method):
 @needs_gpu
 @pytest.mark.parametrize("method", ["exl3", "rtn"])
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
-def test_graph_and_eager_steps_agree(folder_of, tmp_path, kind, method):
+def test_few_rows_take_the_native_update(folder_of, tmp_path, monkeypatch, kind, method):
+    kernels, calls = pytest.importorskip("quant_machete"), []
+    add = kernels.add_low_rank
+    monkeypatch.setattr(kernels, "add_low_rank", lambda *operands: calls.append(add(*operands)))
+    reference = quant_core.load(folder_of(kind, method), "cuda", "float16", "torch")
+    model = quant_core.load(folder_of(kind, method), "cuda", "float16", adapter=uneven(reference, tmp_path, 8, 16))
+    hooked(reference, tmp_path)
+    for ids, each_block in [(token_ids(1, 1), 4), (token_ids(2, 20), 0)]:
+        calls.clear()
+        assert usual_miss(logits_of(model, ids), logits_of(reference, ids)) < 1e-2
+        assert len(calls) == (each_block and each_block * len(model.model.layers) + 1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("ranks", [(4, 7), (8, 16)])
+@pytest.mark.parametrize("method", ["exl3", "rtn"])
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_graph_and_eager_steps_agree(folder_of, tmp_path, kind, method, ranks):
     folder, ids = folder_of(kind, method), token_ids(1, 40).cuda()
-    model = quant_core.load(folder, "cuda", "float16", adapter=uneven(quant_core.load(folder, "cpu"), tmp_path))
+    model = quant_core.load(folder, "cuda", "float16", adapter=uneven(quant_core.load(folder, "cpu"), tmp_path, *ranks))
     decoders = Decoder(model, 40), Decoder(model, 40, graphs=False)
     assert torch.equal(*(decoder.prefill(ids[:, :20]) for decoder in decoders))
     errors = [error(*(decoder.step(token) for decoder in decoders)) for token in ids[0, 20:, None]]

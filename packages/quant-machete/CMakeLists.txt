@@ -10,7 +10,7 @@ quant_add_module(quant_machete native/bindings.cpp)
 
 if(QUANT_CUDA_ARCHITECTURES)
   target_sources(_native PRIVATE native/stream.cu native/support.cu native/qqq_stream.cu native/qqq_support.cu
-                                 native/rotate.cu)
+                                 native/rotate.cu native/low_rank.cu)
   list(JOIN QUANT_CUDA_ARCHITECTURES " " architectures)
   string(REPLACE "-real" "" architectures "${architectures}")
   set(definitions "MACHETE_ARCHITECTURES=\"${architectures}\"")

@@ -101,6 +101,26 @@ struct Rotating {
 // A warp takes `rows_at_once` rows: 1, 4 or 8, or 0 for the transposed map. `down` blocks share a chunk's rows.
 void rotate(const Rotating& r, int type, int rows_at_once, int warps, int down, void* stream);
 
+// Rows of 16-bit values in two dimensions. Each is aligned to 16 bytes, and has a multiple of 8 values.
+struct Rows {
+    const uint16_t* start;
+    int64_t outer_stride, stride;
+};
+// A LoRA's update of up to four parts. x is [groups][rows], A is [experts][ranks], and each B is [experts][outputs].
+struct LowRank {
+    struct Part {
+        Rows b;
+        void* y;                     // contiguous
+        int outputs, rank, skipped;  // the earlier parts have `skipped` rows of A
+    };
+    Rows x, a;
+    float* inner;            // scratch, [groups][rows][ranks]
+    const int64_t* choices;  // or null. A group that chooses no expert is left as it is
+    int groups, rows, inputs, experts, ranks, part_count;
+    Part parts[kMostCuts + 1];
+};
+void add_low_rank(const LowRank& u, bool bfloat, void* stream);
+
 std::string unavailable_reason();
 
 }  // namespace machete

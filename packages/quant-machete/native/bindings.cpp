@@ -2,6 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "api.h"
 
@@ -13,6 +15,8 @@ using Grouping = std::array<int64_t, 4>;  // the address of the choices, groups,
 using Cuts = std::array<int, machete::kMostCuts>;
 using Plan = std::array<int, 5>;
 using QqqForm = std::array<int, 4>;  // inputs, outputs, whether it has groups, whether it clamps
+using Rows = std::array<int64_t, 3>;  // an address and two strides
+using Part = std::tuple<Rows, Address, int, int>;  // B, y, outputs, rank
 
 template <typename T = void>
 T* at(Address address) {
@@ -48,6 +52,8 @@ T* at(Address address) {
             static_cast<int>(experts),
             group_stride};
 }
+
+[[maybe_unused]] machete::Rows rows_of(const Rows& rows) { return {at<uint16_t>(rows[0]), rows[1], rows[2]}; }
 
 }  // namespace
 
@@ -110,6 +116,18 @@ NB_MODULE(_native, m) {
         machete::rotate({at<char>(tables), at(x), x_stride, group_stride, at(y), at<int64_t>(choices), inputs, outputs, rounds,
                          experts, parts, groups, rows},
                         type, how[0], how[1], how[2], at(stream));
+    });
+    m.def("add_low_rank", [](const Rows& x, const std::array<int, 3>& shape, const Rows& a,
+                             const std::vector<Part>& parts, Address inner, Address choices, int experts, bool bfloat,
+                             Address stream) {
+        const auto [groups, rows, inputs] = shape;
+        machete::LowRank u{rows_of(x), rows_of(a), at<float>(inner), at<int64_t>(choices),
+                           groups,     rows,       inputs,           experts};
+        for (const auto& [b, y, outputs, rank] : parts) {
+            u.parts[u.part_count++] = {rows_of(b), at(y), outputs, rank, u.ranks};
+            u.ranks += rank;
+        }
+        machete::add_low_rank(u, bfloat, at(stream));
     });
 #ifdef MACHETE_HOPPER
     m.def("resident_clusters", &machete::resident_clusters);

@@ -3,6 +3,7 @@
 from ._bundle import Bundle
 from ._devices import describe, unavailable_reason
 from ._linear import Linear
+from ._low_rank import add_low_rank, low_rank_obstacle
 from ._paro_weight import ParoWeight
 from ._products import dequantize, matmul, matmul_grouped, matmul_many
 from ._qqq_weight import QqqWeight
@@ -19,8 +20,10 @@ __all__ = [
     "Portable",
     "QqqWeight",
     "Weight",
+    "add_low_rank",
     "dequantize",
     "describe",
+    "low_rank_obstacle",
     "matmul",
     "matmul_grouped",
     "matmul_many",

@@ -9,7 +9,7 @@ LIBRARY = torch.library.Library("quant_machete", "DEF")
 TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 MOST_PARTS = 4
 MOST_ROWS = 1 << 30
-_MOST_GROUPS = 65535
+MOST_GROUPS = 65535
 
 
 def stream_of(device: torch.device) -> int:
@@ -41,10 +41,10 @@ def check_rows(groups: int | None, rows: int) -> None:
     if groups is None:
         if rows > MOST_ROWS:
             raise ValueError(f"the input has {rows} rows, and the limit is {MOST_ROWS}")
-    elif groups > _MOST_GROUPS or rows > _MOST_GROUPS or groups * rows > MOST_ROWS:
+    elif groups > MOST_GROUPS or rows > MOST_GROUPS or groups * rows > MOST_ROWS:
         raise ValueError(
             f"the input has {groups} groups of {rows} rows, "
-            f"and the limit is {_MOST_GROUPS} of either and {MOST_ROWS} in all"
+            f"and the limit is {MOST_GROUPS} of either and {MOST_ROWS} in all"
         )
 
 

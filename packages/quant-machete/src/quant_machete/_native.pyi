@@ -69,3 +69,15 @@ def rotate(
     stream: int,
     /,
 ) -> None: ...
+def add_low_rank(
+    x: Sequence[int],
+    shape: Sequence[int],
+    a: Sequence[int],
+    parts: Sequence[Sequence[object]],
+    inner: int,
+    choices: int,
+    experts: int,
+    bfloat: bool,
+    stream: int,
+    /,
+) -> None: ...

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
+from .. import _kernels
+
 Outputs = list[torch.Tensor]
 _beside: ContextVar[torch.cuda.Stream | None] = ContextVar("beside", default=None)
 
@@ -41,6 +43,26 @@ def _both(x: torch.Tensor, product: Callable[[], Any], update: Callable[[], Any]
     return outputs, inner
 
 
+@functools.cache
+def _has_kernels(device: torch.device) -> bool:
+    kernels = _kernels.find("machete")
+    return hasattr(kernels.module, "add_low_rank") and not kernels.unavailable_reason(device)
+
+
+def _is_native(x: torch.Tensor, a: torch.Tensor, b: Sequence[torch.Tensor]) -> bool:
+    """For few rows, quant-machete adds the update behind any backend's product."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+        return False
+    return _has_kernels(x.device) and not _kernels.find("machete").module.low_rank_obstacle(x, a, b)
+
+
+def _natively(outputs: Outputs, numbers: Sequence[int], *operands: Any) -> Outputs:
+    for number in numbers:
+        outputs[number] = outputs[number].contiguous()
+    _kernels.find("machete").module.add_low_rank([outputs[number] for number in numbers], *operands)
+    return outputs
+
+
 class LowRank:
     """`x A^T B^T`, with the scale in B. It is no module, so its layer's state dict and children stay as they are."""
 
@@ -66,6 +88,8 @@ class LowRank:
     def added(self, product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
         """`product(x)` with the update. It must give a new tensor."""
         self.follow(x.device)
+        if _is_native(x, self.a, [self.b]):
+            return _natively([product(x)], [0], x, self.a, [self.b])[0]
         y, inner = _both(x, lambda: product(x), lambda: linear(x, self.a.to(x)))
         return _plus(y, inner, self.b)
 
@@ -88,6 +112,8 @@ class Shared:
             update.a = part
 
     def __call__(self, x: torch.Tensor) -> Outputs:
+        if _is_native(x, self._a, b := [update.b for _, update in self._updates]):
+            return _natively(list(self._product(x)), [number for number, _ in self._updates], x, self._a, b)
         outputs, inner = _both(x, lambda: list(self._product(x)), lambda: linear(x, self._a.to(x)))
         for (number, update), part in zip(self._updates, inner.split(self._ranks, -1), strict=True):
             outputs[number] = _plus(outputs[number], part, update.b)
@@ -113,14 +139,16 @@ class Stacked:
         self._widths = [len(sample.b) for sample in samples]
         self._a = samples[0].a.new_zeros((self._none + 1, sum(self._ranks), samples[0].a.shape[1]))
         self._b = samples[0].b.new_zeros((self._none + 1, sum(self._widths), max(self._ranks)))
-        for part, a, b in zip(
-            parts.values(), self._a.split(self._ranks, 1), self._b.split(self._widths, 1), strict=True
-        ):
+        self._parts = [b[..., :rank] for b, rank in zip(self._b.split(self._widths, 1), self._ranks, strict=True)]
+        for part, a, b in zip(parts.values(), self._a.split(self._ranks, 1), self._parts, strict=True):
             for expert, update in part.items():
                 rank = len(update.a)
                 update.a, update.b = a[expert, :rank].copy_(update.a), b[expert, :, :rank].copy_(update.b)
 
     def __call__(self, x: torch.Tensor, choices: torch.Tensor) -> Outputs:
+        if _is_native(x, self._a, self._parts):
+            return _natively(list(self._product(x, choices)), self._numbers, x, self._a, self._parts, choices)
+
         def gathered() -> tuple[torch.Tensor, torch.Tensor]:
             chosen = choices.clamp(0, self._none)
             a, b = (stack.index_select(0, chosen).to(x.dtype) for stack in (self._a, self._b))
