@@ -90,14 +90,25 @@ class LowRank:
         self.follow(x.device)
         if _is_native(x, self.a, [self.b]):
             return _natively([product(x)], [0], x, self.a, [self.b])[0]
-        y, inner = _both(x, lambda: product(x), lambda: linear(x, self.a.to(x)))
+        y, inner = _both(x, lambda: product(x), lambda: _inner(x, self.a))
         return _plus(y, inner, self.b)
 
 
+def _like(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A short prompt is bound by the host, where even a `to` that does nothing counts."""
+    return tensor if tensor.dtype == other.dtype and tensor.device == other.device else tensor.to(other)
+
+
+def _inner(x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    return linear(x.reshape(-1, x.shape[-1]), _like(a, x))
+
+
 def _plus(y: torch.Tensor, inner: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    rows, inner, b = y.reshape(-1, len(b)), inner.reshape(-1, b.shape[1]).to(y.dtype), b.to(y).T
-    in_place = not (torch.compiler.is_compiling() or inner.requires_grad)  # which saves a copy
-    return (rows.addmm_(inner, b) if in_place else rows.addmm(inner, b).to(y.dtype)).view(y.shape)
+    rows, inner, b = y.reshape(-1, b.shape[0]), _like(inner, y), _like(b, y).T
+    if torch.compiler.is_compiling() or inner.requires_grad or not y.is_contiguous():
+        return rows.addmm(inner, b).to(y.dtype).view(y.shape)
+    rows.addmm_(inner, b)
+    return y
 
 
 class Shared:
@@ -114,8 +125,8 @@ class Shared:
     def __call__(self, x: torch.Tensor) -> Outputs:
         if _is_native(x, self._a, b := [update.b for _, update in self._updates]):
             return _natively(list(self._product(x)), [number for number, _ in self._updates], x, self._a, b)
-        outputs, inner = _both(x, lambda: list(self._product(x)), lambda: linear(x, self._a.to(x)))
-        for (number, update), part in zip(self._updates, inner.split(self._ranks, -1), strict=True):
+        outputs, inner = _both(x, lambda: list(self._product(x)), lambda: _inner(x, self._a))
+        for (number, update), part in zip(self._updates, inner.split_with_sizes(self._ranks, 1), strict=True):
             outputs[number] = _plus(outputs[number], part, update.b)
         return outputs
 
