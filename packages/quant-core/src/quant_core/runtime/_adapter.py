@@ -23,7 +23,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def overlapped(device: torch.device) -> Iterator[None]:
-    """For a CUDA graph: `x A^T` runs beside the layer's own product. Without a graph, the host would pay for that."""
+    """For a CUDA graph: torch's `x A^T` runs beside the layer's own product. Without one, the host would pay."""
     token = _beside.set(_second_stream(device))
     try:
         yield
