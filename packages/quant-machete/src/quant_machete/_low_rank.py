@@ -7,7 +7,7 @@ import torch
 from . import _devices, _native
 from ._launch import MOST_GROUPS, MOST_PARTS, is_traced, needs_gradient, stream_of
 
-# Each row reads the matrices again, and few lanes share a rank. Past these, cuBLAS is the faster on Hopper.
+# Each row reads the matrices again, and few lanes share a rank. Past these, it gains little on cuBLAS, or loses.
 _MOST_ROWS, _MOST_RANK, _MOST_ROWS_TIMES_RANK = 8, 128, 256
 
 
